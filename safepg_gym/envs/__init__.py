@@ -1,0 +1,1 @@
+"""The built-in LQG tasks, and what is known of other envs."""

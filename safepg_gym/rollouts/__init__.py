@@ -1,0 +1,1 @@
+"""Collectors: give them a policy and a count, get whole episodes in chunks."""

@@ -19,6 +19,17 @@ _HOMES = {
     "freeze_normalizer": "agents.normalization",
 }
 
+# Entry points are strings, so that nothing heavy loads until an env is made.
+_LQG, _LQG_VECTOR = "safepg_gym.envs.lqg:LQGEnv", "safepg_gym.envs.lqg:LQGVectorEnv"
+gymnasium.register("LQG-v0", _LQG, vector_entry_point=_LQG_VECTOR, kwargs={"horizon": 50})
+gymnasium.register(
+    "LQG1D-v0",
+    _LQG,
+    vector_entry_point=_LQG_VECTOR,
+    max_episode_steps=20,
+    kwargs={"A": 1.0, "B": 1.0, "Q": 0.5, "R": 0.5, "state_bounds": 2.0, "action_bounds": 2.0, "gamma": 0.9},
+)
+
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:

@@ -1,8 +1,6 @@
 """The LQG task as a Gymnasium env and as a vector env, and the checks on their settings."""
 
 import math
-import reprlib
-from numbers import Integral, Real
 from typing import Any
 
 import gymnasium as gym
@@ -12,6 +10,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike
 
+from safepg_gym.envs import truth
+from safepg_gym.envs.checks import checked_count, checked_gamma, checked_numbers, checked_vector, refusal
 from safepg_gym.envs.dynamics import Plant, advance
 from safepg_gym.envs.rendering import draw_frame
 
@@ -21,38 +21,13 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 Bounds = float | tuple[ArrayLike, ArrayLike]
 
 
-def _refusal(name: str, problem: str, value: Any, remedy: str) -> ValueError:
-    shown = reprlib.repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
-    return ValueError(f"{name} {problem}, got {shown}. {remedy}")
-
-
-def _numbers(name: str, value: Any, allow_infinite: bool = False) -> np.ndarray:
-    try:
-        array = np.asarray(value)
-    except ValueError:  # ragged
-        array = np.asarray(None)
-    if array.dtype.kind not in "biuf" or array.size == 0:
-        raise _refusal(name, "must hold real numbers", value, "Give a number, or rows of equal length.")
-    if np.isnan(array).any() or not (allow_infinite or np.isfinite(array).all()):
-        problem = "must not hold NaN" if allow_infinite else "must be finite"
-        raise _refusal(name, problem, value, "Replace each such entry with a real number.")
-    return np.array(array, dtype=np.float64, order="C")
-
-
-def _vector(name: str, value: Any, size: int, allow_infinite: bool = False) -> np.ndarray:
-    array = _numbers(name, value, allow_infinite)
-    if array.shape not in ((), (size,)):
-        raise _refusal(name, f"must have shape ({size},)", value, "Give one number, or one a dimension.")
-    return np.full(size, array)
-
-
 def _matrix(name: str, array: np.ndarray, rows: int, columns: int) -> np.ndarray:
     if array.ndim == 0:
         return array * np.eye(rows, columns)
     if array.shape != (rows, columns):
         problem = f"must have shape ({rows}, {columns}), not {array.shape}"
         remedy = "For n states and m actions, give A and Q as n × n, B as n × m and R as m × m, or scalars."
-        raise _refusal(name, problem, array, remedy)
+        raise refusal(name, problem, array, remedy)
     return array
 
 
@@ -61,25 +36,25 @@ def _cost_matrix(name: str, array: np.ndarray, size: int) -> np.ndarray:
     eigenvalues = np.linalg.eigvalsh((weights + weights.T) / 2)
     if eigenvalues[0] < -1e-12 * abs(eigenvalues[-1]):
         remedy = f"It has the eigenvalue {eigenvalues[0]:.3g}; costs are positive here, so use M.T @ M."
-        raise _refusal(name, "must be positive semidefinite", array, remedy)
+        raise refusal(name, "must be positive semidefinite", array, remedy)
     return weights
 
 
 def _box(name: str, value: Any, size: int, allow_infinite: bool = False) -> tuple[np.ndarray, np.ndarray]:
     remedy = "Give a number b > 0 for [-b, b], or a pair (low, high) of numbers or vectors."
     if not (isinstance(value, tuple | list) or np.ndim(value) > 0):
-        high = _vector(name, value, size, allow_infinite)
+        high = checked_vector(name, value, size, allow_infinite)
         low = -high
     elif len(value) == 2:
-        low, high = (_vector(name, side, size, allow_infinite) for side in value)
+        low, high = (checked_vector(name, side, size, allow_infinite) for side in value)
     else:
-        raise _refusal(name, "must be a number or a pair", value, remedy)
+        raise refusal(name, "must be a number or a pair", value, remedy)
     # Only the start may be a single point.
     if not np.all(low <= high if name == "start_bounds" else low < high):
-        raise _refusal(name, "must have low below high", value, remedy)
+        raise refusal(name, "must have low below high", value, remedy)
     sizes = np.abs([low, high])
     if np.any(np.isfinite(sizes) & (sizes > _FLOAT32_MAX)):
-        raise _refusal(name, "must fit in float32", value, "Rescale the units.")
+        raise refusal(name, "must fit in float32", value, "Rescale the units.")
     return low, high
 
 
@@ -95,22 +70,27 @@ def make_plant(
     start_bounds: Bounds | None = None,
 ) -> Plant:
     """Check the settings that :class:`LQGEnv` describes, and copy them into full-sized arrays."""
-    A, B, Q, R = _numbers("A", A), _numbers("B", B), _numbers("Q", Q), _numbers("R", R)
+    A, B, Q, R = (
+        checked_numbers("A", A),
+        checked_numbers("B", B),
+        checked_numbers("Q", Q),
+        checked_numbers("R", R),
+    )
     B = B[:, None] if B.ndim == 1 else B
     n = next((len(matrix) for matrix in (A, B, Q) if matrix.ndim), 1)
     m = B.shape[1] if B.ndim else n
     if max(n, m) > MAX_DIMENSIONS:
         problem = f"may have at most {MAX_DIMENSIONS:,} states and as many actions"
-        raise _refusal("A and B", problem, (n, m), "Reduce the model's order.")
+        raise refusal("A and B", problem, (n, m), "Reduce the model's order.")
     A, B, Q, R = (
         _matrix("A", A, n, n),
         _matrix("B", B, n, m),
         _cost_matrix("Q", Q, n),
         _cost_matrix("R", R, m),
     )
-    noise = _vector("noise_std", noise_std, n)
+    noise = checked_vector("noise_std", noise_std, n)
     if np.any(noise < 0):
-        raise _refusal("noise_std", "must not be negative", noise_std, "Use 0 for no process noise.")
+        raise refusal("noise_std", "must not be negative", noise_std, "Use 0 for no process noise.")
     low, high = _box("state_bounds", state_bounds, n, allow_infinite=True)
     if start_bounds is None:
         centre, is_bounded = np.clip(0.0, low + 1, high - 1), np.isfinite(high - low)
@@ -122,21 +102,9 @@ def make_plant(
         start = _box("start_bounds", start_bounds, n)
         if np.any(start[0] < low) or np.any(start[1] > high):
             remedy = "Narrow start_bounds or widen state_bounds."
-            raise _refusal("start_bounds", "must lie within state_bounds", start_bounds, remedy)
+            raise refusal("start_bounds", "must lie within state_bounds", start_bounds, remedy)
     actions = _box("action_bounds", action_bounds, m)
-    return Plant(A, B, Q, R, _vector("set_point", set_point, n), noise, low, high, *actions, *start)
-
-
-def _checked_count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise _refusal(name, "must be a positive integer", value, "Give a whole number, such as 50.")
-    return int(value)
-
-
-def _checked_gamma(value: Any) -> float:
-    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
-        raise _refusal("gamma", "must lie between 0 and 1", value, "It is the discount: try 0.95.")
-    return float(value)
+    return Plant(A, B, Q, R, checked_vector("set_point", set_point, n), noise, low, high, *actions, *start)
 
 
 def _cost_range(weights: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[float, float]:
@@ -197,7 +165,7 @@ class _LQGBase:
     ) -> None:
         if render_mode not in (None, "rgb_array"):
             remedy = "gym.make adds 'human' and 'rgb_array_list' to a single env."
-            raise _refusal("render_mode", "must be None or 'rgb_array'", render_mode, remedy)
+            raise refusal("render_mode", "must be None or 'rgb_array'", render_mode, remedy)
         self.horizon, self.gamma, self.render_mode = horizon, gamma, render_mode
         self._plant, self._last_checked = make_plant(**settings), make_plant(**settings)
         self._starts_anywhere = settings.get("start_bounds") is None
@@ -237,7 +205,7 @@ class _LQGBase:
 
     @gamma.setter
     def gamma(self, value: float) -> None:
-        self._gamma = _checked_gamma(value)
+        self._gamma = checked_gamma(value)
 
     @property
     def horizon(self) -> int | None:
@@ -246,7 +214,7 @@ class _LQGBase:
 
     @horizon.setter
     def horizon(self, value: int | None) -> None:
-        value = None if value is None else _checked_count("horizon", value)
+        value = None if value is None else checked_count("horizon", value)
         self._check_reachable(value)
         self._horizon = value
 
@@ -260,6 +228,28 @@ class _LQGBase:
         self._spec = value
         self._check_reachable(value.kwargs.get("horizon") if value else None)
 
+    def true_return(
+        self, theta: ArrayLike, std: ArrayLike = 1.0, gamma: float | None = None, horizon: int | None = None
+    ) -> float:
+        """The expected discounted return of ``a ~ N(centre of the action box + theta @ φ(s), std²)``.
+
+        ``theta`` is (m, n), or (m, n + 1) with the intercept last. ``horizon`` defaults to the env's own,
+        else to the limit registered for its id. An env cannot see its wrappers: if it was made with
+        ``max_episode_steps=k``, pass ``horizon=k``. Raises ``ValueError`` where clipping hides the answer.
+        """
+        return truth.true_return(self.plant, theta, std, *self._objective(gamma, horizon))
+
+    def true_gradient(
+        self, theta: ArrayLike, std: ArrayLike = 1.0, gamma: float | None = None, horizon: int | None = None
+    ) -> np.ndarray:
+        """The gradient of :meth:`true_return`, shaped as ``theta``."""
+        return truth.true_gradient(self.plant, theta, std, *self._objective(gamma, horizon))
+
+    def _objective(self, gamma: float | None, horizon: int | None) -> tuple[float, int | None]:
+        if horizon is None:
+            horizon = self.horizon or self._registered_limit()
+        return self.gamma if gamma is None else gamma, horizon
+
     def _registered_limit(self) -> int | None:
         registered = gym.registry.get(self._spec.id) if self._spec else None
         return registered.max_episode_steps if registered else None
@@ -268,7 +258,7 @@ class _LQGBase:
         limit = self._registered_limit()
         if horizon and limit and horizon > limit:
             problem = f"cannot exceed this id's time limit of {limit}"
-            raise _refusal("horizon", problem, horizon, f"Make it with max_episode_steps={horizon} instead.")
+            raise refusal("horizon", problem, horizon, f"Make it with max_episode_steps={horizon} instead.")
 
     def _draw_starts(self, count: int) -> np.ndarray:
         low, high = self._plant.start_low, self._plant.start_high
@@ -286,15 +276,15 @@ class _LQGBase:
 
 
 def _checked_actions(actions: Any, shape: tuple[int, ...]) -> np.ndarray:
-    array = _numbers("action", actions, allow_infinite=True)
+    array = checked_numbers("action", actions, allow_infinite=True)
     # A lone action needs no axis of its own.
     if array.shape != shape and (*array.shape, 1) != shape:
         problem = f"must have shape {shape}, not {array.shape}"
-        raise _refusal("action", problem, actions, "Shape it as action_space.sample() is.")
+        raise refusal("action", problem, actions, "Shape it as action_space.sample() is.")
     return array.reshape(shape)
 
 
-class LQGEnv(_LQGBase, gym.Env):  # type: ignore[misc]
+class LQGEnv(_LQGBase, gym.Env):
     """A linear plant with quadratic costs, Gaussian process noise and box limits.
 
     With ``n`` states and ``m`` actions, one step is::
@@ -356,7 +346,7 @@ class LQGEnv(_LQGBase, gym.Env):  # type: ignore[misc]
 
     @state.setter
     def state(self, value: ArrayLike) -> None:
-        self._states[:, 0] = _vector("state", value, len(self._states))
+        self._states[:, 0] = checked_vector("state", value, len(self._states))
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -381,7 +371,7 @@ class LQGEnv(_LQGBase, gym.Env):  # type: ignore[misc]
         return self._frame(0) if self.render_mode else None
 
 
-class LQGVectorEnv(_LQGBase, VectorEnv):  # type: ignore[misc]
+class LQGVectorEnv(_LQGBase, VectorEnv):
     """``num_envs`` copies of :class:`LQGEnv`, with the same settings, stepped in one call.
 
     It truncates by itself, and ``horizon`` becomes the smaller of ``horizon`` and ``max_episode_steps``.
@@ -400,10 +390,10 @@ class LQGVectorEnv(_LQGBase, VectorEnv):  # type: ignore[misc]
         render_mode: str | None = None,
         **settings: Any,
     ) -> None:
-        self.num_envs = _checked_count("num_envs", num_envs)
+        self.num_envs = checked_count("num_envs", num_envs)
         self._set_up(self.num_envs, horizon, gamma, render_mode, settings)
         if max_episode_steps not in (None, -1):  # -1 is Gymnasium's "no limit"
-            limit = _checked_count("max_episode_steps", max_episode_steps)
+            limit = checked_count("max_episode_steps", max_episode_steps)
             self.horizon = min(limit, self.horizon or limit)
         self._steps, self._ended = np.zeros(self.num_envs, np.int64), np.zeros(self.num_envs, bool)
         self._was_reset = False
@@ -415,7 +405,7 @@ class LQGVectorEnv(_LQGBase, VectorEnv):  # type: ignore[misc]
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
     def _restart(self, chosen: np.ndarray) -> None:
-        self._states[:, chosen] = self._draw_starts(np.count_nonzero(chosen))
+        self._states[:, chosen] = self._draw_starts(int(chosen.sum()))
         self._actions[:, chosen], self._rewards[chosen] = 0.0, 0.0
         self._steps[chosen], self._ended[chosen] = 0, False
 

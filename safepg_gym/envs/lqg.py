@@ -404,6 +404,12 @@ class LQGVectorEnv(_LQGBase, VectorEnv):
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
+    def _check_reachable(self, horizon: int | None) -> None:
+        # Only what make_vec was asked for can clash: no wrapper cuts an edited horizon short.
+        asked = self._spec.kwargs if self._spec else {}
+        if (asked.get("horizon") or 0) > asked.get("max_episode_steps", -1) > 0:
+            super()._check_reachable(asked["horizon"])
+
     def _restart(self, chosen: np.ndarray) -> None:
         self._states[:, chosen] = self._draw_starts(int(chosen.sum()))
         self._actions[:, chosen], self._rewards[chosen] = 0.0, 0.0

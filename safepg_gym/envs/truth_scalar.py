@@ -7,7 +7,7 @@ clipped Gaussian, so one quadrature serves the action's cost, the action's effec
 import math
 from bisect import bisect
 from collections.abc import Callable, Iterator
-from itertools import product
+from heapq import heappop, heappush
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,7 +21,7 @@ _TO_POWERS = np.linalg.inv(np.vander(_NODES, increasing=True))
 _CELL_AVERAGE = np.array([0 if power % 2 else 1 / (power + 1) for power in range(_ORDER)]) @ _TO_POWERS
 _GAUSS_POINTS, _GAUSS_WEIGHTS = np.polynomial.legendre.leggauss(8)
 _TAIL = 7.0  # standard deviations; the 1e-12 beyond them is put at the edge
-_MAX_KINKS = 256
+_MAX_KINKS = 2048
 _MAX_WEIGHTS = 2e7  # in one expectation: 160 MB
 _MAX_CELLS = 2**15
 
@@ -92,36 +92,39 @@ def _kinks(task: SimpleNamespace, gain: float, offset: float, std: float, steps:
     limits = ((task.action_low, -1), (task.action_high, 1))
     sharp = (task.start_high - task.start_low or high - low) / 16  # halving cells soon resolves a wider blur
     edges = [low, high]
+    # Work grows as cells² times the share of them that one step's noise covers.
+    covered = min(2 * _TAIL * math.hypot(b * std, task.noise_std) / (high - low), 1)
+    most = min(48 / math.sqrt(covered + 1e-300), _MAX_KINKS)
 
     def mark(kink: float, blur: float) -> bool:
         count = len(edges)
-        for point in (kink, kink - 2 * blur, kink + 2 * blur, kink - 5 * blur, kink + 5 * blur):
+        for point in (kink + blur * distance for distance in (0, -2, 2, -5, 5, -15, 15)):
             index = bisect(edges, point)
             if low < point < high and min(point - edges[index - 1], edges[index] - point) > blur:
                 edges.insert(index, point)
         return len(edges) > count
 
-    front = [(low, 0.0, 1.0), (high, 0.0, 1.0)]  # place, blur, chance of the way there
-    if std < sharp * abs(gain):
-        saturations = [((limit - offset) / gain, std / abs(gain), 1.0) for limit, _ in limits]
-        front += [kink for kink in saturations if mark(*kink[:2])]
     # The next state is slope * state + shift + noise, with the action at either limit or free.
     branches = [(a, b * limit, 0.0) for limit, _ in limits] + [(a + b * gain, b * offset, b * std)]
-    for _ in range(steps):
-        targets, front = front, []
-        for (target, target_blur, target_chance), branch in product(targets, range(3)):
-            slope, shift, spread = branches[branch]
+    # A heap of (-strength, steps before the clip, place, blur), so that the strongest kink is marked first.
+    kinks = [(-1.0, 0, low, 0.0), (-1.0, 0, high, 0.0)]
+    if std < sharp * abs(gain):
+        for limit, _ in limits:
+            heappush(kinks, (-1.0, 1, (limit - offset) / gain, std / abs(gain)))
+    while kinks and len(edges) < most:
+        priority, depth, target, target_blur = heappop(kinks)
+        if (depth and not mark(target, target_blur)) or depth == steps:
+            continue
+        for branch, (slope, shift, spread) in enumerate(branches):
             blur = math.hypot(target_blur, spread, task.noise_std)
-            if blur >= sharp * abs(slope) or len(edges) >= _MAX_KINKS:
-                continue
-            place, blur = (target - shift) / slope, blur / abs(slope)
-            mean, scale = gain * place + offset, math.sqrt(2) * std + 1e-300
-            under, over = (math.erfc(sign * (limit - mean) / scale) / 2 for limit, sign in limits)
-            chance = target_chance * (under, over, 1 - under - over)[branch]
-            if chance > 1e-5 and mark(place, blur):
-                front.append((place, blur, chance))
-        if not front:
-            break
+            if blur < sharp * abs(slope):
+                place, scale = (target - shift) / slope, math.sqrt(2) * std + 1e-300
+                under, over = (
+                    math.erfc(sign * (limit - gain * place - offset) / scale) / 2 for limit, sign in limits
+                )
+                strength = -priority * abs(slope) * (under, over, 1 - under - over)[branch]
+                if strength > 1e-5:
+                    heappush(kinks, (-strength, depth + 1, place, blur / abs(slope)))
     return edges
 
 

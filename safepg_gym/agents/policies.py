@@ -1,0 +1,332 @@
+"""The policies: a trained linear head on fixed features. PyTorch holds the weights; NumPy runs them."""
+
+import copy
+import inspect
+import itertools
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+from stable_baselines3 import PPO, SAC, TD3
+from stable_baselines3.common.distributions import (
+    CategoricalDistribution,
+    DiagGaussianDistribution,
+    Distribution,
+)
+from stable_baselines3.common.policies import BasePolicy
+from torch import nn
+
+from safepg_gym import checks
+from safepg_gym.meta.protocol import Parameters
+from safepg_gym.rollouts import features as feature_maps
+from safepg_gym.rollouts.features import FeatureMap, Normalizer, select
+from safepg_gym.rollouts.head import Head
+
+MAX_FEATURES = 4_096
+MAX_OUTPUTS = 1_024
+
+
+class LinearPolicy(BasePolicy):
+    """A Gaussian with mean ``centre of the action box + theta @ φ(s)``, or a softmax of ``theta @ φ(s)``.
+
+    docs/reference.md describes the keywords, which users give as ``policy_kwargs``.
+    """
+
+    default_net_arch: tuple[int, ...] = ()
+    theta: nn.Parameter
+    std: torch.Tensor | None
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        seed: int | None = None,
+        *,
+        std: Any = None,
+        log_std_init: float | None = None,
+        learn_std: bool = False,
+        bias: bool = True,
+        theta: Any = None,
+        features: Callable[[Any], Any] | None = None,
+        feature_bound: float | None = None,
+        net_arch: Any = None,
+        activation_fn: type[nn.Module] = nn.Tanh,
+        normalizer: tuple[Any, Any, Any] | None = None,
+        controller: Any = None,
+    ) -> None:
+        self._given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__(observation_space, action_space)
+        n_outputs = _count_outputs(action_space)
+        self.learn_std, self.has_bias = checks.flag("learn_std", learn_std), checks.flag("bias", bias)
+        self.feature_bound = (
+            math.inf if feature_bound is None else checks.number("feature_bound", feature_bound)
+        )
+        if not (isinstance(activation_fn, type) and issubclass(activation_fn, nn.Module)):
+            raise ValueError(f"activation_fn must be a class such as torch.nn.Tanh, got {activation_fn!r}.")
+        self._activation_fn = activation_fn
+        self.n_inputs = _count_inputs(observation_space, features)
+        widths = self._widths(net_arch)
+        n_features = self.n_inputs + sum(widths[-1:]) + self.has_bias
+        if n_features > MAX_FEATURES:
+            raise ValueError(
+                f"The policy would have {n_features:,} features, and the limit is {MAX_FEATURES:,}. "
+                "Pass policy_kwargs={'features': ...} with a function that gives fewer."
+            )
+        network_rng, self._rng = np.random.default_rng(seed).spawn(2)
+        box = (
+            feature_maps.flat_bounds(observation_space)
+            if features is None
+            else np.full((2, self.n_inputs), np.inf)
+        )
+        self.hidden = nn.ParameterList(map(_frozen, _random_layers(network_rng, box[0], box[1], widths)))
+        self.theta = _frozen(
+            np.zeros((n_outputs, n_features))
+            if theta is None
+            else _checked_theta(theta, n_outputs, n_features)
+        )
+        if isinstance(action_space, spaces.Box):
+            self.register_buffer("std", torch.from_numpy(_checked_std(action_space, std, log_std_init)))
+        elif std is not None or learn_std or controller is not None:
+            raise ValueError(
+                "std, learn_std and a controller need Box actions, and these are Discrete. Leave them out."
+            )
+        else:
+            self.std = None
+
+    def _widths(self, net_arch: Any) -> list[int]:
+        if isinstance(net_arch, dict):
+            net_arch = net_arch.get("pi", [])
+        if not isinstance(net_arch, list | tuple | None):
+            raise ValueError(f"net_arch must be a list of layer widths such as [64], got {net_arch!r}.")
+        if net_arch and not self.default_net_arch:
+            raise ValueError('LinearPolicy has no hidden layers. Use "MlpPolicy" with net_arch.')
+        widths = self.default_net_arch if net_arch is None else net_arch
+        return [checks.count("Each width in net_arch", width, most=MAX_FEATURES) for width in widths]
+
+    @cached_property
+    def head(self) -> Head:
+        """The NumPy form of this policy. It shares the hidden weights' memory, and holds no PyTorch object."""
+        arrays = [each.numpy() for each in self.hidden]
+        normalizer, controller = self._given["normalizer"], self._given["controller"]
+        features = FeatureMap(
+            self.observation_space,
+            self.n_inputs,
+            self.has_bias,
+            self._given["features"],
+            normalizer and Normalizer(*(np.reshape(part, (-1, 1)) for part in normalizer)),
+            tuple(zip(arrays[::2], arrays[1::2], strict=True)),
+            _NUMPY_ACTIVATIONS.get(self._activation_fn)
+            or partial(_through_torch, self._activation_fn().double()),
+            self.feature_bound,
+        )
+        return Head(features, self.action_space, controller)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "head"}
+
+    def to(self, *args: Any, **kwargs: Any) -> "LinearPolicy":
+        return self  # NumPy shares the weights, so they stay on the CPU in float64
+
+    def view(self) -> Parameters:
+        """The weights in NumPy, sharing memory."""
+        std = self.std
+        return Parameters(self.theta.numpy(), None if std is None else std.numpy())
+
+    def assign(self, parameters: Parameters) -> None:
+        for mine, theirs in zip(self.view(), parameters, strict=True):
+            if mine is not None:
+                mine[...] = theirs
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        # PyTorch would copy the tensors that fit before it complains of the rest.
+        mine = self.state_dict()
+        if strict and mine.keys() != state_dict.keys():
+            raise ValueError(f"The weights hold {list(state_dict)}, but this policy has {list(mine)}.")
+        for name in mine.keys() & state_dict.keys():
+            values = state_dict[name]
+            if values.shape != mine[name].shape:
+                raise ValueError(
+                    f"{name} must have shape {tuple(mine[name].shape)}, got {tuple(values.shape)}."
+                )
+            if not values.isfinite().all() or (name == "std" and (values <= 0).any()):
+                raise ValueError(f"{name} must be finite, and std positive; the policy is unchanged.")
+        return super().load_state_dict(state_dict, strict)
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
+    ) -> tuple[np.ndarray, Any]:
+        batch, count, is_batch = self._as_batch(observation)
+        head, shape = self.head, (self.head.n_outputs, count)
+        noise = np.zeros(shape) if deterministic else head.noise(self._rng, shape)
+        actions = head.act(self.view(), batch, np.ones((head.features.size, count)), noise)
+        return (actions if is_batch else actions.squeeze(axis=0)), state
+
+    def get_distribution(self, observation: Any) -> Distribution:
+        """The distribution of the unclipped actions, as SB3's actor-critic policies give it."""
+        batch, count, _ = self._as_batch(_to_numpy(observation))
+        features = np.ones((self.head.features.size, count))
+        self.head.features.fill(batch, features)
+        outputs = self.view().theta @ features
+        if self.std is None:
+            return CategoricalDistribution(len(outputs)).proba_distribution(torch.from_numpy(outputs.T))
+        means = torch.from_numpy((outputs + self.head.offsets(batch, count)).T)
+        return DiagGaussianDistribution(len(outputs)).proba_distribution(means, self.std.log())
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> torch.Tensor:
+        return torch.from_numpy(self.predict(_to_numpy(observation), deterministic=deterministic)[0])
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return dict(self._given)
+
+    def _as_batch(self, observation: Any) -> tuple[Any, int, bool]:
+        if isinstance(observation, tuple) and not isinstance(self.observation_space, spaces.Tuple):
+            if isinstance(observation[-1], dict):
+                raise ValueError(
+                    "predict takes an observation, not the (observation, info) pair that reset returns."
+                )
+            observation = np.array(observation)
+        batch_shapes = set()
+        for leaf, values in feature_maps.leaves(self.observation_space, observation):
+            shape, expected = np.shape(values), leaf.shape or ()
+            if expected not in (shape, shape[1:]):
+                raise ValueError(
+                    f"An observation has shape {shape}. Give one of shape {expected}, or a batch of them."
+                )
+            batch_shapes.add(shape[: len(shape) - len(expected)])
+        batch_shape = max(batch_shapes)
+        return select(observation, ... if batch_shape else None), math.prod(batch_shape), bool(batch_shape)
+
+
+class MlpPolicy(LinearPolicy):
+    """Adds the last layer of a frozen, random network to the features."""
+
+    default_net_arch = (64,)
+
+
+class MultiInputPolicy(MlpPolicy):
+    """SB3's name for the policy of ``Dict`` observations, which all of these policies take."""
+
+
+POLICIES: dict[str, type[BasePolicy]] = {
+    kind.__name__: kind for kind in (LinearPolicy, MlpPolicy, MultiInputPolicy)
+}
+POLICY_KEYWORDS = list(inspect.signature(LinearPolicy).parameters)[3:]
+
+
+def policy_class(policy: Any) -> type[BasePolicy]:
+    """Our class for a name, for one of ours, or for SB3's class of the same name."""
+    if isinstance(policy, type) and issubclass(policy, LinearPolicy):
+        return policy
+    for name, kind in POLICIES.items():
+        if any(policy is algorithm.policy_aliases.get(name, kind) for algorithm in (PPO, SAC, TD3)):
+            return kind
+    return POLICIES[checks.choice("policy", policy, POLICIES)]
+
+
+_NUMPY_ACTIVATIONS: dict[type, Callable[[np.ndarray], np.ndarray]] = {
+    nn.Tanh: np.tanh,
+    nn.ReLU: feature_maps.relu,
+}
+
+
+def _through_torch(module: nn.Module, values: np.ndarray) -> np.ndarray:
+    return module.eval()(torch.from_numpy(values.T)).detach().numpy().T
+
+
+def _to_numpy(observation: Any) -> Any:
+    if isinstance(observation, dict):
+        return {key: _to_numpy(part) for key, part in observation.items()}
+    return observation.cpu().numpy() if isinstance(observation, torch.Tensor) else observation
+
+
+def _frozen(values: np.ndarray) -> nn.Parameter:
+    return nn.Parameter(torch.from_numpy(np.array(values, dtype=float, order="C")), requires_grad=False)
+
+
+def _random_layers(
+    rng: np.random.Generator, low: np.ndarray, high: np.ndarray, widths: list[int]
+) -> list[np.ndarray]:
+    """Weights and offsets, layer by layer. The first is scaled so that bounded inputs span [-1, 1]."""
+    arrays = []
+    for fan_in, width in itertools.pairwise([len(low), *widths]):
+        arrays += [
+            rng.normal(0, GAIN / math.sqrt(fan_in), (width, fan_in)),
+            rng.normal(0, OFFSET, (width, 1)),
+        ]
+    if arrays:
+        bounded = np.isfinite(low) & np.isfinite(high) & (low < high)
+        low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        arrays[0] /= (high - low) / 2
+        arrays[1] -= arrays[0] @ ((high + low) / 2)[:, None]
+    return arrays
+
+
+GAIN, OFFSET = 1.5, 0.5
+
+
+def _count_outputs(space: spaces.Space) -> int:
+    if isinstance(space, spaces.Discrete):
+        size = int(space.n)
+    elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating) and space.is_bounded():
+        size = space.low.size
+    else:
+        raise ValueError(
+            f"The action space {space} is not supported. Wrap the env so that it takes a Discrete action, "
+            "or a Box of floats with finite bounds."
+        )
+    return checks.count("The number of actions or action dimensions", size, most=MAX_OUTPUTS)
+
+
+def sample_observations(space: spaces.Space, count: int) -> Any:
+    """A fixed batch on which to try the user's functions."""
+    batch = batch_space(copy.deepcopy(space), count)
+    batch.seed(0)
+    return batch.sample()
+
+
+def _count_inputs(space: spaces.Space, features: Callable[[Any], Any] | None) -> int:
+    if features is None:
+        return sum(spaces.flatdim(leaf) for leaf, _ in feature_maps.leaves(space))
+    if not callable(features):
+        raise ValueError(f"features must be a function of a batch of observations, got {features!r}.")
+    with np.errstate(all="ignore"):
+        return feature_maps.custom_features(features, sample_observations(space, 7), 7).shape[1]
+
+
+def _finite_array(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.array(value, dtype=float)
+    except (TypeError, ValueError):
+        array = np.array(np.nan)
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} must hold finite numbers, got {value!r}.")
+    return array
+
+
+def _checked_theta(theta: Any, n_outputs: int, n_features: int) -> np.ndarray:
+    weights = np.atleast_2d(_finite_array("theta", theta))
+    if weights.shape != (n_outputs, n_features):
+        raise ValueError(
+            f"theta must have shape ({n_outputs}, {n_features}), got {np.shape(theta)}. It has a row for each "
+            "output and a column for each feature, the intercept last unless bias=False."
+        )
+    return weights
+
+
+def _checked_std(space: spaces.Box, std: Any, log_std: float | None) -> np.ndarray:
+    if log_std is not None:
+        if std is not None:
+            raise ValueError("std and log_std_init set the same thing. Give one of them.")
+        std = np.exp(_finite_array("log_std_init", log_std))
+    values = (space.high.astype(float) - space.low) / 4 if std is None else _finite_array("std", std)
+    if values.size not in (1, space.low.size) or (values <= 0).any():
+        raise ValueError(
+            f"std (sigma) must be one positive number, or one for each of the {space.low.size} action "
+            f"dimensions, got {values.tolist()}. Learning needs some exploration noise."
+        )
+    return np.resize(values, space.low.size)

@@ -1,0 +1,73 @@
+"""Model files: SB3's zip layout, with a format version, written atomically."""
+
+import io
+import json
+import pickle
+import warnings
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from stable_baselines3.common.save_util import load_from_zip_file, open_path, save_to_zip_file
+
+from safepg_gym.files import replacing
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "safepg_format"
+
+File = str | Path | io.BufferedIOBase
+
+
+def write(path: File, data: dict[str, Any], run: dict[str, Any], weights: dict[str, Any]) -> None:
+    """``data`` is the model's attributes, as SB3 saves them. ``run`` is kept as one pickle, types and all."""
+    contents = io.BytesIO()
+    save_to_zip_file(contents, {_VERSION_KEY: FORMAT_VERSION, "run": cloudpickle.dumps(run), **data}, weights)
+    if isinstance(path, str | Path):
+        with replacing(Path(path) if Path(path).suffix else Path(f"{path}.zip")) as draft:
+            draft.write_bytes(contents.getbuffer())
+    else:
+        path.write(contents.getbuffer())
+
+
+def read(path: File, replacements: dict[str, Any], print_system_info: bool) -> tuple[Any, Any, Any]:
+    """The data, the run and the weights. ``replacements`` stand in for saved entries, which are then not unpickled."""
+    if isinstance(path, str | Path):
+        name = f"{path}.zip" if not Path(path).is_file() and Path(f"{path}.zip").is_file() else path
+        contents = io.BytesIO(Path(name).read_bytes())
+    else:
+        contents = io.BytesIO(open_path(path, "r").read())
+    try:
+        with zipfile.ZipFile(contents) as archive:
+            saved = json.loads(archive.read("data"))
+            if broken := archive.testzip():
+                raise zipfile.BadZipFile(f"{broken} fails its checksum")
+            archive.getinfo("policy.pth")
+    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, NotImplementedError) as error:
+        raise ValueError(
+            f"{path} is damaged or is not a model file ({error}). Load another checkpoint."
+        ) from error
+    version = saved.get(_VERSION_KEY)
+    if not isinstance(version, int):
+        raise ValueError(
+            f"{path} was not saved by SafeAdaptivePG. Load it with its own class, then use from_model."
+        )
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, newer than this release's {FORMAT_VERSION}. Upgrade safepg_gym."
+        )
+    try:
+        with warnings.catch_warnings():
+            # SB3 would only warn, and go on without the entry.
+            warnings.filterwarnings("error", "Could not deserialize")
+            data, weights, _ = load_from_zip_file(contents, True, replacements, "cpu", 0, print_system_info)
+        assert data is not None
+        run = pickle.loads(data.pop("run"))
+    except (UserWarning, AttributeError, ImportError, pickle.UnpicklingError) as error:
+        raise ValueError(
+            f"{path} holds an object that cannot be restored here ({error}). Make its module importable, "
+            "or pass custom_objects={'policy_kwargs': ...}."
+        ) from error
+    del data[_VERSION_KEY]
+    return data, run, weights

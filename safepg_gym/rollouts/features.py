@@ -1,0 +1,141 @@
+"""Fixed features of a batch of observations, in NumPy."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+# Stock envs write "unbounded" as the largest float32.
+_UNBOUNDED = 1e30
+
+
+def leaves(space: spaces.Space, observations: Any = None) -> Iterator[tuple[spaces.Space, Any]]:
+    """The simple spaces within ``space``, each with its part of ``observations``."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for key, part in parts:
+            yield from leaves(part, None if observations is None else observations[key])
+    elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        yield space, observations
+    else:
+        raise ValueError(
+            f"The observation space {space} is not supported. Wrap the env so that it observes a Box, "
+            "Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those."
+        )
+
+
+def flat_bounds(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
+    boxes = [spaces.flatten_space(leaf) for leaf, _ in leaves(space)]
+    low, high = (np.concatenate([getattr(box, end) for box in boxes], dtype=float) for end in ("low", "high"))
+    return np.where(low < -_UNBOUNDED, -np.inf, low), np.where(high > _UNBOUNDED, np.inf, high)
+
+
+def flatten(space: spaces.Space, observations: Any) -> np.ndarray:
+    """One row for each observation of a batch; discrete parts are one-hot."""
+    parts = []
+    for leaf, values in leaves(space, observations):
+        rows = np.asarray(values).reshape(len(values), -1)
+        if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+            sizes = np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec)
+            offsets = rows - np.ravel(leaf.start)
+            parts += [offsets[:, [i]] == np.arange(size) for i, size in enumerate(sizes)]
+        else:
+            parts.append(rows)
+    return np.concatenate(parts, axis=1, dtype=float)
+
+
+def select(observations: Any, index: Any) -> Any:
+    """Index every array in an observation: a number picks one of a batch, None makes a batch of one."""
+    if isinstance(observations, dict):
+        return {key: select(part, index) for key, part in observations.items()}
+    if isinstance(observations, tuple):
+        return tuple(select(part, index) for part in observations)
+    return np.asarray(observations)[index].copy()
+
+
+def relu(values: np.ndarray) -> np.ndarray:
+    return np.maximum(values, 0.0)
+
+
+class Normalizer(NamedTuple):
+    mean: np.ndarray  # each (inputs, 1)
+    std: np.ndarray
+    limit: np.ndarray
+
+
+@dataclass(frozen=True)
+class FeatureMap:
+    """φ: the inputs, then a frozen network's last layer if there is one, then 1 if there is a bias."""
+
+    space: spaces.Space
+    n_inputs: int
+    bias: bool
+    custom: Callable[[Any], Any] | None = None  # gives the inputs, in place of the flat observation
+    normalizer: Normalizer | None = None
+    layers: tuple[tuple[np.ndarray, np.ndarray], ...] = ()  # weights (units, inputs), offsets (units, 1)
+    activation: Callable[[np.ndarray], np.ndarray] = np.tanh
+    custom_bound: float = math.inf
+
+    @cached_property
+    def size(self) -> int:
+        return self.n_inputs + (len(self.layers[-1][0]) if self.layers else 0) + self.bias
+
+    @cached_property
+    def _is_box(self) -> bool:
+        return self.custom is None and isinstance(self.space, spaces.Box)
+
+    @property
+    def is_linear(self) -> bool:
+        return self._is_box and self.normalizer is None and not self.layers
+
+    @property
+    def bound(self) -> float:
+        """The largest that any feature can be in size."""
+        inputs = np.full((self.n_inputs, 1), self.custom_bound)
+        if self.custom is None:
+            inputs = np.abs(flat_bounds(self.space)).max(axis=0)[:, None]
+        if self.normalizer:
+            inputs = np.minimum(
+                (inputs + np.abs(self.normalizer.mean)) / self.normalizer.std, self.normalizer.limit
+            )
+        hidden = inputs
+        for weights, offsets in self.layers:
+            reach = np.abs(weights) @ hidden + np.abs(offsets)
+            # Usual activations are largest in size at an end of their input's range, or below 1.
+            hidden = np.maximum(np.abs([self.activation(reach), self.activation(-reach)]).max(axis=0), 1.0)
+        return float(np.nan_to_num(max(inputs.max(), hidden.max(), self.bias), nan=np.inf, posinf=np.inf))
+
+    def fill(self, observations: Any, out: np.ndarray) -> None:
+        """Write φ into ``out``, (size, observations), whose bias row the caller has set to 1."""
+        inputs = out[: self.n_inputs]
+        if self._is_box:
+            inputs[...] = observations.reshape(-1, self.n_inputs).T
+        elif self.custom is None:
+            inputs[...] = flatten(self.space, observations).T
+        else:
+            inputs[...] = custom_features(self.custom, observations, out.shape[1], self.n_inputs).T
+        if self.normalizer:
+            mean, std, limit = self.normalizer
+            np.clip((inputs - mean) / std, -limit, limit, out=inputs)
+        if self.layers:
+            for weights, offsets in self.layers:
+                inputs = self.activation(weights.dot(inputs) + offsets)
+            out[self.n_inputs : self.n_inputs + len(inputs)] = inputs
+
+
+def custom_features(
+    function: Callable[[Any], Any], observations: Any, count: int, width: int | None = None
+) -> np.ndarray:
+    rows = np.asarray(function(observations), dtype=float)
+    if rows.shape == (count,):
+        rows = rows[:, None]
+    if rows.ndim != 2 or len(rows) != count or rows.shape[1] != (width or rows.shape[1]):
+        raise ValueError(
+            f"features returned shape {rows.shape} for {count} observations. "
+            f"It takes a batch, and must return one row of {width or 'several'} numbers for each."
+        )
+    return rows

@@ -1,0 +1,93 @@
+"""Collectors that step the very env that they were given."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from safepg_gym.meta.protocol import Parameters, Problem
+from safepg_gym.rollouts.collector import Collector, Meter, Reducer, Tally
+from safepg_gym.rollouts.drivers import Driver
+from safepg_gym.rollouts.head import Head
+from safepg_gym.rollouts.seeding import seed_globals
+from safepg_gym.rollouts.stream import EpisodeStream, Hooks
+
+# About this many steps make a seeded chunk: enough to hide its overhead, few enough to share out.
+_SEEDED_CHUNK_STEPS = 600
+
+
+def restart(stream: EpisodeStream, parameters: Parameters, seed: np.random.SeedSequence) -> None:
+    seed_globals(seed)
+    stream.restart(parameters, seed)
+
+
+class SeededChunkCollector(Collector):
+    """Splits requests into chunks with a seed each, so that it makes no difference who runs them."""
+
+    _episodes = _timesteps = 0
+
+    def _split(self, episodes: int) -> list[tuple[int, np.random.SeedSequence]]:
+        episodes = self.meter.affordable(episodes, self.horizon)
+        length = (self._timesteps + min(self.horizon, 50)) / (self._episodes + 1)
+        chunks = max(episodes * length / _SEEDED_CHUNK_STEPS, episodes / self.chunk_size)
+        chunks = min(2 * math.ceil(chunks / 2), episodes)
+        return [((episodes + index) // chunks, seed) for index, seed in enumerate(self.seed.spawn(chunks))]
+
+    def _measured(self, results: Iterator[tuple[Tally, Any]]) -> Iterator[tuple[Tally, Any]]:
+        for tally, summary in results:
+            self._episodes += len(tally.lengths)
+            self._timesteps += tally.timesteps
+            yield tally, summary
+
+
+class SingleEnvCollector(SeededChunkCollector):
+    def __init__(
+        self,
+        head: Head,
+        problem: Problem,
+        meter: Meter,
+        seed: np.random.SeedSequence,
+        driver: Driver,
+        hooks: Hooks,
+    ) -> None:
+        super().__init__(head, problem, meter, seed)
+        self._stream = EpisodeStream(driver, head, self.horizon, meter, hooks)
+
+    def collect(self, parameters: Parameters, episodes: int, reduce: Reducer) -> Iterator[tuple[Tally, Any]]:
+        def run() -> Iterator[tuple[Tally, Any]]:
+            for size, seed in self._split(episodes):
+                restart(self._stream, parameters, seed)
+                if chunk := self._stream.take(size):
+                    yield reduce(chunk)
+
+        return self._measured(run())
+
+
+class ManyEnvCollector(Collector):
+    """Envs run on from one request to the next, and start anew only when the policy changes."""
+
+    def __init__(
+        self,
+        head: Head,
+        problem: Problem,
+        meter: Meter,
+        seed: np.random.SeedSequence,
+        driver: Driver,
+        hooks: Hooks,
+    ) -> None:
+        super().__init__(head, problem, meter, seed)
+        self._stream = EpisodeStream(driver, head, self.horizon, meter, hooks)
+        self._parameters: Parameters | None = None
+
+    def collect(self, parameters: Parameters, episodes: int, reduce: Reducer) -> Iterator[tuple[Tally, Any]]:
+        if parameters is not self._parameters:
+            self._parameters = parameters
+            restart(self._stream, parameters, self.seed.spawn(1)[0])
+        while episodes and (chunk := self._stream.take(min(episodes, self.chunk_size))):
+            episodes -= len(chunk.lengths)
+            yield reduce(chunk)
+
+    @property
+    def has_episodes_under_way(self) -> bool:
+        return not self._stream.is_empty

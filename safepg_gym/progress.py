@@ -22,7 +22,9 @@ class ProgressBar:
             TextColumn("{task.description}", markup=False),
         )
         # With standard output redirected to the bar's console, `command > file` would leave the file empty.
-        self._bar = Progress(*columns, console=self._console, redirect_stdout=Console().is_terminal)
+        self._bar = Progress(
+            *columns, console=self._console, transient=True, redirect_stdout=Console().is_terminal
+        )
         self._task = self._bar.add_task("", total=total if total < math.inf else None)
         self._interval = _TERMINAL_SECONDS if self._console.is_terminal else _PIPED_SECONDS
         self._shown_at = time.monotonic()
@@ -46,4 +48,4 @@ class ProgressBar:
             self._bar.update(self._task, completed=completed, description=text)
         else:
             share = f" {min(completed / self._total, 1):.0%}" if 0 < self._total < math.inf else ""
-            self._console.print(f"{self._title}{share}: {text}", markup=False, highlight=False)
+            self._console.out(f"{self._title}{share}: {text}", highlight=False)

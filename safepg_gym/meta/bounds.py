@@ -11,6 +11,8 @@ import numpy as np
 
 # E|Z² - 1|/2. With a smaller bracket (a narrow action box and a small gamma) the paper's bound is false.
 _LEAST_BRACKET = 0.484
+# Relative to one episode's error. No batch could resolve it, and the search would overflow.
+_NEGLIGIBLE_SLOPE = 1e-50
 
 
 def penalty(reward_span: float, feature_bound: float, action_width: float, std: float, gamma: float) -> float:
@@ -60,8 +62,8 @@ def bernstein(sample_variance: float, sample_range: float, delta: float) -> Radi
 
 
 def best_batch_size(slope: float, radius: Radius) -> float:
-    """The N, not rounded, that maximises guaranteed gain per episode; infinite for a zero slope."""
-    if slope == 0:
+    """The N, not rounded, that maximises guaranteed gain per episode; infinite for a vanishing slope."""
+    if slope <= _NEGLIGIBLE_SLOPE * radius.at(1):
         return math.inf
     d, f = radius.root / slope, radius.linear / slope
     if f == 0:
@@ -87,9 +89,9 @@ def reinforce_variance(gamma: float, horizon: int) -> float:
 
 def gpomdp_variance(gamma: float, horizon: int) -> float:
     """The paper's figure, in units of (R M / σ)². It drops cross terms, so it can be exceeded."""
-    last = gamma**horizon
-    bracket = (1 - last**2) / (1 - gamma**2) + horizon * last**2 - 2 * last * (1 - last) / (1 - gamma)
-    return bracket / (1 - gamma) ** 2
+    # Its closed form cancels to noise as gamma nears 1; this sum is the same number.
+    still_to_come = np.cumsum(gamma ** np.arange(horizon)[::-1])
+    return float(still_to_come @ still_to_come)
 
 
 def gpomdp_proved_variance(gamma: float, horizon: int) -> float:

@@ -89,6 +89,11 @@ class Exact(MetaOptimizer):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
+        if problem.range_is_observed:
+            raise ValueError(
+                'meta_optimizer="exact" sees no rewards, so it cannot observe their range. '
+                "Pass reward_range=(low, high)."
+            )
         self._safe = SafeStep(problem)
         self._next: Update | None = None
 

@@ -1,0 +1,67 @@
+"""``safepg evaluate``: measure a policy on new episodes, and say which return the guarantee is about."""
+
+from pathlib import Path
+
+import numpy as np
+from scipy import stats
+
+from safepg_gym.agents.algorithm import SafeAdaptivePG
+from safepg_gym.cli import journal
+from safepg_gym.cli.console import say
+from safepg_gym.cli.folder import RunFolder
+from safepg_gym.cli.recipe import Recipe
+from safepg_gym.progress import ProgressBar
+from safepg_gym.rollouts.seeding import borrowed_globals, seed_globals
+
+_COLUMNS = "{:<15}{:<14}{:>22}  {}"
+
+
+def open_model(path: Path, env_id: str | None) -> SafeAdaptivePG:
+    if path.is_file() and env_id:
+        return SafeAdaptivePG.load(path, Recipe(env_id, {}).make_env())
+    if path.is_file() or env_id:
+        raise ValueError(
+            "Give either a run folder, which knows its env, or a model file together with --env."
+        )
+    folder = RunFolder.open(path)
+    return journal.load(folder, Recipe(*folder.settings()).make_env(copies=1), n_jobs=None)
+
+
+def report(model: SafeAdaptivePG, episodes: int, seed: int) -> None:
+    measured = {
+        "stochastic": sample_returns(model, episodes, seed, deterministic=False),
+        "deterministic": sample_returns(model, episodes, seed, deterministic=True),
+    }
+    say(f"The policy after {len(model.history):,} updates, on {episodes:,} episodes each way.")
+    say(_COLUMNS.format("Policy", "Return", "Mean, 95% interval", "Guarantee"))
+    for policy, returns in measured.items():
+        for kind, values in zip(("discounted", "undiscounted"), returns.T, strict=True):
+            margin = stats.t.ppf(0.975, episodes - 1) * stats.sem(values)
+            is_covered = (policy, kind) == ("stochastic", "discounted") and model.guarantee.scope
+            note = "about this return" if is_covered else "none"
+            say(_COLUMNS.format(policy, kind, f"{values.mean():.5g} +/- {margin:.3g}", note))
+    say(str(model.guarantee))
+
+
+def sample_returns(model: SafeAdaptivePG, episodes: int, seed: int, deterministic: bool) -> np.ndarray:
+    """(episodes, 2): each episode's discounted and undiscounted return, over the model's horizon."""
+    env, gamma, horizon = model.get_env(), model.gamma, model.horizon
+    assert env is not None
+    env_seed, action_seed, global_seed = np.random.SeedSequence(seed).spawn(3)
+    env.seed(int(env_seed.generate_state(1)[0]))
+    model.policy._rng = np.random.default_rng(action_seed)
+    returns = np.zeros((episodes, 2))
+    title = "Deterministic policy" if deterministic else "Stochastic policy"
+    with borrowed_globals(), ProgressBar(title, episodes) as bar:
+        seed_globals(global_seed)
+        for episode, totals in enumerate(returns):
+            observations = env.reset()
+            for step in range(horizon):
+                actions, _ = model.predict(observations, deterministic=deterministic)  # type: ignore[arg-type]
+                observations, rewards, dones, _ = env.step(actions)
+                totals += (gamma**step * rewards.item(), rewards.item())
+                if dones.item():
+                    break
+            if bar.is_due:
+                bar.show(episode + 1, f"{episode + 1:,} episodes")
+    return returns

@@ -12,9 +12,10 @@ from safepg_gym.agents.env_view import EnvView
 from safepg_gym.agents.wrapping import split_infos
 
 _SHARED_ENV = (
-    "A callback uses the training env, which would splice evaluation into training episodes. "
-    "Give it an env of its own, or evaluate between learn() calls."
+    "A callback uses the training env, which would disturb the episodes under way. "
+    "Give it an env of its own, or use the env between learn() calls."
 )
+_GUARDED = ("reset", "step", "step_async", "set_attr")
 
 
 class StoppedByCallback(Exception):
@@ -22,13 +23,18 @@ class StoppedByCallback(Exception):
 
 
 class CallbackBridge:
-    def __init__(self, callback: BaseCallback, view: EnvView) -> None:
-        self.callback, self._targets = callback, view.objects()
+    def __init__(self, callback: BaseCallback, view: EnvView, tb_log_name: str) -> None:
+        self.callback, self._targets, self._tb_log_name = callback, view.objects(), tb_log_name
         self.is_in_callback = False
         own = set(map(id, self._targets))
         for each in _family(callback):
             if hasattr(each, "eval_env") and own & set(map(id, EnvView(each.eval_env).objects())):
                 raise ValueError(_SHARED_ENV)
+
+    def start(self) -> None:
+        model = self.callback.model
+        names = {"self": model, "env": model.env, "total_timesteps": model._total_timesteps}
+        self.callback.on_training_start(names | {"tb_log_name": self._tb_log_name}, globals())
 
     def call(self, event: str) -> Any:
         self.is_in_callback = True
@@ -58,7 +64,10 @@ class CallbackBridge:
     def guarding(self) -> Iterator[None]:
         """Refuse any use of the training env from within a callback, before it does harm."""
         guarded = [
-            (target, name, vars(target).get(name)) for target in self._targets for name in ("reset", "step")
+            (target, name, vars(target).get(name))
+            for target in self._targets
+            for name in _GUARDED
+            if hasattr(target, name)
         ]
         for target, name, _ in guarded:
             setattr(target, name, _Guard(getattr(target, name), self))
@@ -66,10 +75,15 @@ class CallbackBridge:
             yield
         finally:
             for target, name, own in guarded:
-                setattr(target, name, own) if own else delattr(target, name)
+                if own:
+                    setattr(target, name, own)
+                else:
+                    delattr(target, name)
 
 
 class _Guard:
+    __slots__ = ("_bridge", "_method")
+
     def __init__(self, method: Any, bridge: CallbackBridge) -> None:
         self._method, self._bridge = method, bridge
 

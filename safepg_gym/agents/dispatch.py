@@ -19,6 +19,7 @@ from safepg_gym.rollouts.compiled import CompiledCollector
 from safepg_gym.rollouts.drivers import Driver, VecEnvDriver, VectorEnvDriver
 from safepg_gym.rollouts.head import Head
 from safepg_gym.rollouts.parallel import ParallelCollector
+from safepg_gym.rollouts.seeding import seed_workers
 from safepg_gym.rollouts.stepping import ManyEnvCollector, SingleEnvCollector
 from safepg_gym.rollouts.stream import Hooks
 
@@ -41,15 +42,17 @@ def make_collector(
     if hooks.on_step:
         if n_jobs not in (None, 1):
             warnings.warn(
-                "A callback sees every step, so n_jobs is not used. See learn(on_update=...).", stacklevel=3
+                "A callback sees every step, so n_jobs is not used. See learn(on_update=...).", stacklevel=4
             )
-    elif head.features.is_linear and head.controller is None and (plant := _untouched_plant(view)):
+    elif head.is_linear and (plant := _untouched_plant(view)):
         with joblib.parallel_config("threading"):
             return CompiledCollector(*common, plant, joblib.effective_n_jobs(n_jobs or -1))
     elif n_jobs is not None and (n_jobs != 1 or _is_shippable(view)):
         return ParallelCollector(*common, shippable_env(view), n_jobs)
     elif vector_env := _vectorised(view):
         driver = VectorEnvDriver(vector_env)
+    if view.has_workers:
+        seed_workers(view.base, seed)
     return (SingleEnvCollector if driver.num_envs == 1 else ManyEnvCollector)(*common, driver, hooks)
 
 
@@ -60,11 +63,15 @@ def _as_made(view: EnvView) -> gym.Env | None:
         is_from_gym_make(type(each)) for each in layers(env.given)[:-1]
     ):
         return None
-    stack = layers(env.envs[0])
-    is_patched = any(
-        callable(getattr(type(each), name, None)) for each in (env, *stack) for name in vars(each)
+    return (
+        None
+        if _is_patched(env, *layers(env.envs[0])) or env.given not in layers(env.envs[0])[:2]
+        else env.given
     )
-    return None if is_patched or env.given not in stack[:2] else env.given
+
+
+def _is_patched(*objects: object) -> bool:
+    return any(callable(getattr(type(each), name, None)) for each in objects for name in vars(each))
 
 
 def _untouched_plant(view: EnvView) -> Plant | None:
@@ -83,7 +90,7 @@ def _vectorised(view: EnvView) -> gym.vector.VectorEnv | None:
 
 
 def _is_shippable(view: EnvView) -> bool:
-    if not isinstance(view.env, DummyVecEnv):
+    if type(view.env) not in (SingleEnv, DummyVecEnv) or view.env.num_envs > 1 or _is_patched(view.env):
         return False
     return not any(isinstance(each, Monitor) and each.results_writer for each in layers(view.local[0]))
 
@@ -92,8 +99,8 @@ def shippable_env(view: EnvView) -> gym.Env:
     """The env that workers get copies of."""
     if not _is_shippable(view):
         raise ValueError(
-            "n_jobs sends copies of one env to workers, which would bypass this vector env, its wrappers or its "
-            "Monitor file. Pass a single env with Gymnasium wrappers, or leave n_jobs out."
+            "n_jobs sends copies of one env to workers, which would bypass this vector env, its wrappers or "
+            "its Monitor file. Pass a single env with Gymnasium wrappers, or leave n_jobs out."
         )
     env = view.local[0]
     # Without it, workers need not import PyTorch.

@@ -56,7 +56,8 @@ def layers(env: gym.Env) -> list[Any]:
 
 
 def _subclasses(kind: type) -> Iterator[type]:
-    for subclass in kind.__subclasses__():
+    subclasses: list[type] = kind.__subclasses__()
+    for subclass in subclasses:
         yield subclass
         yield from _subclasses(subclass)
 
@@ -75,6 +76,7 @@ class EnvView:
             base = base.env
         self.base = base
         self.local: list[gym.Env] = getattr(base, "envs", [])  # the envs that live in this process
+        self.has_workers = hasattr(base, "processes")
         self._values: dict[str, list[Any] | None] = {}
 
     def values(self, name: str) -> list[Any] | None:
@@ -93,13 +95,18 @@ class EnvView:
     def specs(self) -> list[Any]:
         return self.values("spec") or [None] * self.vec_env.num_envs
 
+    @property
+    def plant(self) -> Any:
+        """The dynamics of an LQG env; None for any other."""
+        return self.values("true_return") and (self.values("plant") or [None])[0]
+
     @cached_property
     def wrappers(self) -> list[tuple[str, type | None]]:
         """Name and class of each wrapper around a single env; the class is None if only a worker knows it."""
         if self.local:
             kinds = dict.fromkeys(type(layer) for env in self.local for layer in layers(env)[:-1])
             return [(kind.__name__, kind) for kind in kinds]
-        if not hasattr(self.base, "processes"):
+        if not self.has_workers:
             return []
         names = []
         for text, spec in zip(self.vec_env.env_method("__str__"), self.specs, strict=True):
@@ -107,11 +114,11 @@ class EnvView:
                 [each.name for each in spec.additional_wrappers] if spec else re.findall(r"<(\w+)(?=<)", text)
             )
         known = list(_subclasses(gym.Wrapper))
-        return [
-            (name, kind)
-            for name in dict.fromkeys(names)
-            for kind in [kind for kind in known if kind.__name__ == name] or [None]  # type: ignore[list-item]
-        ]
+        found: list[tuple[str, type | None]] = []
+        for name in dict.fromkeys(names):
+            namesakes = [(name, kind) for kind in known if kind.__name__ == name]
+            found.extend(namesakes if namesakes else [(name, None)])
+        return found
 
     @property
     def is_unaltered(self) -> bool:

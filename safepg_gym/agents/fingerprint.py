@@ -10,26 +10,26 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from types import ModuleType
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.vec_env import VecNormalize
 
 from safepg_gym.agents.env_view import EnvView, layers, only_watches
+from safepg_gym.rollouts.features import sample_observations
+from safepg_gym.rollouts.head import Head
 
 _LONGEST_SEQUENCE = 1_000
 _LARGEST_ARRAY = 2**20
+_PROBES = 16
 _NOT_SETTINGS = frozenset(
-    {
-        "render_mode",
-        "metadata",
-        "num_envs",
-        "vectorization_mode",
-        "_np_random_seed",
-        "_ezpickle_kwargs",
-        "_saved_kwargs",
-    }
+    {"render_mode", "metadata", "num_envs", "vectorization_mode"}
+    | {"_np_random_seed", "_ezpickle_kwargs", "_saved_kwargs"}
 )
+_NOT_PARTS = (gym.Env, gym.vector.VectorEnv, gym.Space, EnvSpec, ModuleType)
 
 
 class EnvWatch:
@@ -37,44 +37,89 @@ class EnvWatch:
         self.last: dict[str, str] = {}
         self.varying: set[str] = set()
 
-    def has_changed(self, view: EnvView, hidden_weights: list[np.ndarray]) -> bool:
-        """Whether the env, or the network that makes features of it, differs from when last seen."""
-        before, self.last = self.last, fingerprint(view) | {"hidden": digest(hidden_weights)}
+    def has_changed(self, view: EnvView, head: Head) -> bool:
+        """Whether the env, or the fixed part of the policy, differs from when last seen."""
+        before, self.last = self.last, fingerprint(view) | _fixed_part(head)
         return bool(differences(before, self.last) - self.varying)
 
     @contextmanager
     def during_learning(self, view: EnvView) -> Iterator[None]:
-        yield
-        after = fingerprint(view)
-        self.varying |= differences(self.last, after) - {"plant"}
-        self.last |= after
+        try:
+            yield
+        finally:
+            self.varying |= differences(self.last, _digests(_attributes(view)))
 
 
 def fingerprint(view: EnvView) -> dict[str, str]:
     spec = view.specs[0]
-    made_with = {
-        key: value for key, value in (spec.kwargs if spec else {}).items() if key not in _NOT_SETTINGS
-    }
     wrappers = [name for name, kind in view.wrappers if not only_watches(kind)]
     wrappers += [type(each).__name__ for each in view.outer if not only_watches(type(each))]
-    facts: dict[str, Any] = {"made": [spec and spec.id, made_with, wrappers]}
+    facts: dict[str, Any] = {"made": [spec and spec.id, made_with(spec) if spec else {}, wrappers]}
     for wrapper in view.outer:
         if isinstance(wrapper, VecNormalize):
             statistics = getattr(wrapper, "obs_rms", {})
             parts = statistics.values() if isinstance(statistics, dict) else [statistics]
             facts["normalizer"] = [[each.mean, each.var] for each in [*parts, wrapper.ret_rms]]
-    if view.values("true_return") and (plants := view.values("plant")):
-        facts["plant"] = [plants[0], view.attribute(0, "horizon")]
-    elif view.local or not hasattr(view.base, "processes"):
-        owners = layers(view.local[0]) if view.local else [view.base]
-        facts["class"] = type(owners[-1]).__name__
-        for owner in (each for each in owners if not only_watches(type(each))):
-            skipped = _assigned_while_running(type(owner)) | _NOT_SETTINGS
-            facts |= {
-                f"{type(owner).__name__}.{key}": value
-                for key, value in vars(owner).items()
-                if key not in skipped
-            }
+            facts["scaling"] = [wrapper.norm_obs, wrapper.norm_reward, wrapper.clip_obs, wrapper.clip_reward]
+    if view.plant is not None:
+        facts["plant"] = [view.plant, view.attribute(0, "horizon")]
+    return _digests(facts | _attributes(view))
+
+
+def made_with(spec: EnvSpec) -> dict[str, Any]:
+    return {key: value for key, value in sorted(spec.kwargs.items()) if key not in _NOT_SETTINGS}
+
+
+def _attributes(view: EnvView) -> dict[str, Any]:
+    """Those of the first env and of its wrappers, where they can be seen."""
+    if view.has_workers:
+        return {}
+    *wrappers, env = layers(view.local[0]) if view.local else [view.base]
+    owners = [each for each in wrappers if not only_watches(type(each))]
+    found: dict[str, Any] = {}
+    if view.plant is None:
+        owners.append(env)
+        found["class"] = type(env).__name__
+    for owner in owners:
+        kind: type = type(owner)
+        inherited = {
+            name: None if callable(value) else value
+            for base in reversed(kind.__mro__)
+            for name, value in vars(base).items()
+            if not name.startswith("__")
+        }
+        skipped = _assigned_while_running(kind) | _NOT_SETTINGS
+        for name, value in (inherited | vars(owner)).items():
+            if name not in skipped:
+                found |= _parts(f"{kind.__name__}.{name}", value, depth=2)
+    return found
+
+
+def _parts(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    """The value, then its attributes one by one: a simulator object holds both settings and state."""
+    yield name, value
+    if depth and hasattr(value, "__dict__") and not isinstance(value, (type, *_NOT_PARTS)):
+        for key, part in vars(value).items():
+            yield from _parts(f"{name}.{key}", part, depth - 1)
+
+
+def _fixed_part(head: Head) -> dict[str, str]:
+    """The frozen network, and what the user's features and controller make of a few observations."""
+    features = head.features
+    facts: dict[str, Any] = {"hidden": [array for layer in features.layers for array in layer]}
+    with np.errstate(all="ignore"):
+        if features.custom is not None:
+            facts["features"] = np.asarray(
+                features.custom(sample_observations(features.space, _PROBES)), np.float32
+            )
+        if head.controller is not None:
+            facts["controller"] = head.offsets(sample_observations(features.space, _PROBES), _PROBES).astype(
+                np.float32
+            )
+    return _digests(facts)
+
+
+def _digests(facts: dict[str, Any]) -> dict[str, str]:
     return {name: digest(value) for name, value in facts.items()}
 
 
@@ -93,6 +138,9 @@ def _plain(value: Any, depth: int) -> str:
         return str(
             [_plain(item, depth - 1) for item in (value.items() if isinstance(value, dict) else value)]
         )
+    if inspect.isfunction(value) and depth:
+        code, captured = value.__code__, inspect.getclosurevars(value).nonlocals
+        return _plain([code.co_code.hex(), code.co_names, code.co_consts, captured], depth - 1)
     return str(value) if isinstance(value, int | float | str | np.generic) else ""
 
 

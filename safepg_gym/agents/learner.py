@@ -122,6 +122,8 @@ class Learner:
                 observer.on_gathered()
                 update = self.meta.decide(parameters) if self._current(policy) is parameters else None
                 observer.on_decided(update and self._apply(policy, update))
+                if update and self.meter.is_spent:
+                    break  # any episodes still under way are the old policy's
         except BaseException:
             # Episodes under way are lost, and long ones are the likeliest to be under way.
             self.interrupt()
@@ -188,14 +190,12 @@ class Learner:
         )
         try:
             self.history.append(record)
-        finally:
+            policy.assign(update.parameters)
+        except KeyboardInterrupt:
             # Ctrl-C must not part the weights from their record.
             if self.history and self.history[-1] is record:
-                try:
-                    policy.assign(update.parameters)
-                except KeyboardInterrupt:
-                    policy.assign(update.parameters)
-                    raise
+                policy.assign(update.parameters)
+            raise
         self._parameters = update.parameters
         self._is_gathering = False
         self._return_total, self._return_count = 0.0, 0
@@ -225,8 +225,8 @@ class Learner:
             raise _out_of_range("return", found[0], problem.return_range)
         if tally.largest_feature > problem.feature_bound * (1 + _ROUNDING):
             raise ValueError(
-                f"A feature of size {tally.largest_feature:g} exceeds the bound {problem.feature_bound:g} that the "
-                "paper's methods rest on. Widen the observation space or feature_bound."
+                f"A feature of size {tally.largest_feature:g} exceeds the bound {problem.feature_bound:g} "
+                "that the paper's methods rest on. Widen the observation space or feature_bound."
             )
 
 
@@ -239,5 +239,6 @@ def _outside(lowest: float, highest: float, bounds: tuple[float, float]) -> list
 def _out_of_range(what: str, value: float, bounds: tuple[float, float]) -> ValueError:
     return ValueError(
         f"A {'discounted ' * (what == 'return')}{what} of {value:.8g} lies outside {what}_range "
-        f"({bounds[0]:.8g}, {bounds[1]:.8g}), on which the guarantee rests. Pass a {what}_range that always holds."
+        f"({bounds[0]:.8g}, {bounds[1]:.8g}), on which the guarantee rests. "
+        f"Pass a {what}_range that always holds."
     )

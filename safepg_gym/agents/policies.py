@@ -1,6 +1,5 @@
 """The policies: a trained linear head on fixed features. PyTorch holds the weights; NumPy runs them."""
 
-import copy
 import inspect
 import itertools
 import math
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector.utils import batch_space
 from stable_baselines3 import PPO, SAC, TD3
 from stable_baselines3.common.distributions import (
     CategoricalDistribution,
@@ -24,7 +22,7 @@ from torch import nn
 from safepg_gym import checks
 from safepg_gym.meta.protocol import Parameters
 from safepg_gym.rollouts import features as feature_maps
-from safepg_gym.rollouts.features import FeatureMap, Normalizer, select
+from safepg_gym.rollouts.features import FeatureMap, Normalizer, sample_observations, select
 from safepg_gym.rollouts.head import Head
 
 MAX_FEATURES = 4_096
@@ -77,7 +75,8 @@ class LinearPolicy(BasePolicy):
                 f"The policy would have {n_features:,} features, and the limit is {MAX_FEATURES:,}. "
                 "Pass policy_kwargs={'features': ...} with a function that gives fewer."
             )
-        network_rng, self._rng = np.random.default_rng(seed).spawn(2)
+        network_rng = np.random.default_rng(seed).spawn(1)[0]
+        self.seed_actions(seed)
         box = (
             feature_maps.flat_bounds(observation_space)
             if features is None
@@ -98,6 +97,10 @@ class LinearPolicy(BasePolicy):
         else:
             self.std = None
 
+    def seed_actions(self, seed: int | None) -> None:
+        """Seed the noise of ``predict``, which no collector shares."""
+        self._rng = np.random.default_rng(seed).spawn(2)[1]
+
     def _widths(self, net_arch: Any) -> list[int]:
         if isinstance(net_arch, dict):
             net_arch = net_arch.get("pi", [])
@@ -110,7 +113,7 @@ class LinearPolicy(BasePolicy):
 
     @cached_property
     def head(self) -> Head:
-        """The NumPy form of this policy. It shares the hidden weights' memory, and holds no PyTorch object."""
+        """The NumPy form of this policy. It shares the hidden weights' memory."""
         arrays = [each.numpy() for each in self.hidden]
         normalizer, controller = self._given["normalizer"], self._given["controller"]
         features = FeatureMap(
@@ -212,13 +215,11 @@ class MultiInputPolicy(MlpPolicy):
     """SB3's name for the policy of ``Dict`` observations, which all of these policies take."""
 
 
-POLICIES: dict[str, type[BasePolicy]] = {
-    kind.__name__: kind for kind in (LinearPolicy, MlpPolicy, MultiInputPolicy)
-}
+POLICIES: dict[str, Any] = {kind.__name__: kind for kind in (LinearPolicy, MlpPolicy, MultiInputPolicy)}
 POLICY_KEYWORDS = list(inspect.signature(LinearPolicy).parameters)[3:]
 
 
-def policy_class(policy: Any) -> type[BasePolicy]:
+def policy_class(policy: Any) -> type[LinearPolicy]:
     """Our class for a name, for one of ours, or for SB3's class of the same name."""
     if isinstance(policy, type) and issubclass(policy, LinearPolicy):
         return policy
@@ -282,13 +283,6 @@ def _count_outputs(space: spaces.Space) -> int:
     return checks.count("The number of actions or action dimensions", size, most=MAX_OUTPUTS)
 
 
-def sample_observations(space: spaces.Space, count: int) -> Any:
-    """A fixed batch on which to try the user's functions."""
-    batch = batch_space(copy.deepcopy(space), count)
-    batch.seed(0)
-    return batch.sample()
-
-
 def _count_inputs(space: spaces.Space, features: Callable[[Any], Any] | None) -> int:
     if features is None:
         return sum(spaces.flatdim(leaf) for leaf, _ in feature_maps.leaves(space))
@@ -312,8 +306,8 @@ def _checked_theta(theta: Any, n_outputs: int, n_features: int) -> np.ndarray:
     weights = np.atleast_2d(_finite_array("theta", theta))
     if weights.shape != (n_outputs, n_features):
         raise ValueError(
-            f"theta must have shape ({n_outputs}, {n_features}), got {np.shape(theta)}. It has a row for each "
-            "output and a column for each feature, the intercept last unless bias=False."
+            f"theta must have shape ({n_outputs}, {n_features}), got {np.shape(theta)}. It has a row for "
+            "each output and a column for each feature, the intercept last unless bias=False."
         )
     return weights
 

@@ -2,13 +2,13 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.base_class import BaseAlgorithm
 
-from safepg_gym.agents.callbacks import CallbackBridge
+from safepg_gym.agents.callbacks import CallbackBridge, StoppedByCallback
 from safepg_gym.agents.learner import Learner, Record
 from safepg_gym.meta.protocol import Status
 from safepg_gym.progress import ProgressBar
@@ -34,6 +34,7 @@ class Reporter:
         learner: Learner,
         bridge: CallbackBridge | None,
         log_interval: int | None,
+        progress_bar: bool,
         on_update: Callable[[Record], None] | None,
     ) -> None:
         self._model, self._learner, self._bridge, self._on_update = model, learner, bridge, on_update
@@ -41,17 +42,37 @@ class Reporter:
         self._episodes_before = learner.meter.episodes - model.num_episodes
         self._timesteps_before = learner.meter.timesteps - model.num_timesteps
         self._tallies: deque[Tally] = deque(maxlen=model._stats_window_size)
+        # Episode statistics come from Monitor, as in SB3, while it sees each episode end.
+        self._trusts_monitor = model._run.settings.horizon is None
         self._has_monitor = False
-        self._bar: ProgressBar | None = None
-        self.hooks = Hooks(bridge and self._on_step, self._on_end)
+        self._progress = _Progress(learner) if progress_bar else None
+        self._cause = "it was interrupted"
+        self.hooks = Hooks(self._on_step if bridge else None, self._on_end)
 
-    def progress_bar(self) -> ProgressBar:
-        meter = self._learner.meter
-        self._counted = "timesteps" if meter.timestep_limit < np.inf else "episodes"
-        self._counted_from = getattr(meter, self._counted)
-        limit = meter.timestep_limit if self._counted == "timesteps" else meter.episode_limit
-        self._bar = ProgressBar("Learning", limit - self._counted_from)
-        return self._bar
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """However the call ends, the model's counters and ``stop_reason`` are left true."""
+        updates_before = len(self._learner.history)
+        try:
+            with ExitStack() as stack:
+                if self._bridge:
+                    self._bridge.start()
+                    stack.enter_context(self._bridge.guarding())
+                if self._progress:
+                    stack.enter_context(self._progress.bar)
+                    stack.callback(self._progress.show)
+                yield
+        except StoppedByCallback:
+            self._cause = "a callback asked for it"
+        finally:
+            self._publish()
+            updates = len(self._learner.history) - updates_before
+            self._model.stop_reason = _stop_reason(self._cause, updates, self._learner.meta.status())
+        if self._bridge:
+            self._bridge.callback.on_training_end()
+
+    def on_finished(self, exhausted: str | None) -> None:
+        self._cause = exhausted or "the budget is spent"
 
     def on_request(self) -> None:
         if self._bridge:
@@ -59,43 +80,34 @@ class Reporter:
 
     def on_chunk(self, tally: Tally) -> None:
         self._tallies.append(tally)
-        if self._bar and self._bar.is_due:
-            self.show_progress()
+        if self._bridge:
+            self._publish()
+        if self._progress and self._progress.bar.is_due:
+            self._progress.show()
 
     def on_gathered(self) -> None:
         if self._bridge:
-            self.publish()
             self._bridge.call("on_rollout_end")
 
     def on_decided(self, record: Record | None) -> None:
         self._model._iteration += 1
         if record and self._on_update:
-            self.publish()
+            self._publish()
             self._on_update(record)
         if self._log_interval and self._model._iteration % self._log_interval == 0:
-            self.publish()
+            self._publish()
             self._model.dump_logs()
-        if self._bar and self._bar.is_due:
-            self.show_progress()
+        if self._progress and self._progress.bar.is_due:
+            self._progress.show()
 
-    def publish(self) -> None:
+    def _publish(self) -> None:
         """Bring the model's public counters and episode statistics up to date."""
         self._count()
         buffer = self._model.ep_info_buffer
         for tally in () if self._has_monitor else self._tallies:
-            recent = zip(
-                tally.returns[-buffer.maxlen :].tolist(),
-                tally.lengths[-buffer.maxlen :].tolist(),
-                strict=True,
-            )
-            buffer.extend({"r": total, "l": length} for total, length in recent)
+            recent = (values[-buffer.maxlen :].tolist() for values in (tally.returns, tally.lengths))
+            buffer.extend({"r": total, "l": length} for total, length in zip(*recent, strict=True))
         self._tallies.clear()
-
-    def show_progress(self) -> None:
-        if self._bar:
-            learner = self._learner
-            text = f"{learner.meter.episodes:,} episodes, {len(learner.history):,} updates, evidence {learner.meta.status().evidence:.0%}"
-            self._bar.show(getattr(learner.meter, self._counted) - self._counted_from, text)
 
     def _count(self) -> None:
         model, meter = self._model, self._learner.meter
@@ -109,13 +121,44 @@ class Reporter:
             self._bridge.on_step(*step)
 
     def _on_end(self, infos: Any, dones: np.ndarray) -> None:
-        if not isinstance(infos, dict):
-            ended = [infos[lane] for lane in dones.nonzero()[0]]
-            self._has_monitor = "episode" in ended[0]
-            self._model._update_info_buffer(ended, [True] * len(ended))
+        if isinstance(infos, dict):  # a Gymnasium vector env's
+            last = infos.get("final_info", infos)
+            if "is_success" in last:
+                self._model.ep_success_buffer.extend(last["is_success"][dones & last["_is_success"]])
+            return
+        ended = [infos[lane] for lane in dones.nonzero()[0]]
+        self._trusts_monitor &= all("episode" in info for info in ended)
+        self._has_monitor = self._trusts_monitor
+        if self._has_monitor:
+            self._model.ep_info_buffer.extend(info["episode"] for info in ended)
+        self._model.ep_success_buffer.extend(
+            info["is_success"] for info in ended if info.get("is_success") is not None
+        )
 
 
-def stop_reason(cause: str, updates: int, status: Status) -> str:
+class _Progress:
+    """Counts steps if they are the budget, else episodes."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner, meter = learner, learner.meter
+        self._counts_steps = meter.timestep_limit < np.inf
+        self._start = self._position()
+        limit = meter.timestep_limit if self._counts_steps else meter.episode_limit
+        self.bar = ProgressBar("Learning", limit - self._start)
+
+    def show(self) -> None:
+        learner = self._learner
+        counts = f"{learner.meter.episodes:,} episodes, {len(learner.history):,} updates"
+        self.bar.show(
+            self._position() - self._start, f"{counts}, evidence {learner.meta.status().evidence:.0%}"
+        )
+
+    def _position(self) -> int:
+        meter = self._learner.meter
+        return meter.timesteps if self._counts_steps else meter.episodes
+
+
+def _stop_reason(cause: str, updates: int, status: Status) -> str:
     if updates:
         return f"Stopped after {updates:,} update{'s' * (updates > 1)}: {cause}."
     needed = status.episodes_needed
@@ -127,14 +170,14 @@ def stop_reason(cause: str, updates: int, status: Status) -> str:
     return f"Stopped with no update: {cause}. {outlook}"
 
 
-def record_logs(model: BaseAlgorithm, learner: Learner, iteration: int, episodes: int) -> None:
+def record_logs(model: Any, learner: Learner) -> None:
     record = model.logger.record
     seconds = max((time.time_ns() - model.start_time) / 1e9, 1e-9)
     record("time/fps", int((model.num_timesteps - model._num_timesteps_at_start) / seconds))
-    record("time/iterations", iteration, exclude="tensorboard")
+    record("time/iterations", model._iteration, exclude="tensorboard")
     record("time/time_elapsed", int(seconds), exclude="tensorboard")
     record("time/total_timesteps", model.num_timesteps, exclude="tensorboard")
-    record("time/episodes", episodes)
+    record("time/episodes", model.num_episodes)
     if model.ep_info_buffer:
         record("rollout/ep_rew_mean", float(np.mean([info["r"] for info in model.ep_info_buffer])))
         record("rollout/ep_len_mean", float(np.mean([info["l"] for info in model.ep_info_buffer])))

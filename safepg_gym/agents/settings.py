@@ -2,11 +2,10 @@
 
 import inspect
 import warnings
-from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from stable_baselines3 import A2C, PPO, SAC
+from stable_baselines3 import A2C, PPO, SAC, TD3
 
 from safepg_gym import checks
 from safepg_gym.meta import registry
@@ -79,6 +78,11 @@ class Settings:
                 raise ValueError("n_jobs cannot be 0. Give a number of workers, or -1 for one a core.")
 
     @property
+    def default_bias(self) -> bool:
+        """The paper's policies have no intercept."""
+        return registry.lookup(self.meta_optimizer) not in registry.PAPER_METHODS.values()
+
+    @property
     def observes_range(self) -> bool:
         return isinstance(self.reward_range, str)
 
@@ -91,13 +95,14 @@ class Settings:
 
 
 SETTINGS = tuple(each.name for each in fields(Settings))
+_KEYWORDS = (*SETTINGS, "policy_kwargs", "stats_window_size", "tensorboard_log", "verbose", "seed", "device")
 
 
-def drop_foreign(keywords: dict[str, Any], own: Collection[str], policy_kwargs: dict[str, Any]) -> None:
-    """Remove, with one warning, what was written for PPO, A2C, TRPO or SAC; refuse any other stranger."""
-    known = {name for algorithm in (PPO, A2C, SAC) for name in inspect.signature(algorithm).parameters}
-    foreign = [name for name in keywords if name not in own and (name in known or name in _TRPO_KEYWORDS)]
-    checks.keywords("SafeAdaptivePG", (name for name in keywords if name not in foreign), own)
+def drop_foreign(keywords: dict[str, Any], policy_kwargs: dict[str, Any]) -> None:
+    """Remove, with one warning, what was written for SB3's algorithms; refuse any other stranger."""
+    theirs = {name for kind in (PPO, A2C, SAC, TD3) for name in inspect.signature(kind).parameters}
+    foreign = [name for name in keywords if name in {*theirs, *_TRPO_KEYWORDS} and name not in _KEYWORDS]
+    checks.keywords("SafeAdaptivePG", (name for name in keywords if name not in foreign), _KEYWORDS)
     in_policy = [name for name in policy_kwargs if name in _FOREIGN_POLICY_KEYWORDS]
     for names, source in ((foreign, keywords), (in_policy, policy_kwargs)):
         for name in names:

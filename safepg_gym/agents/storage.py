@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import numpy as np
 from stable_baselines3.common.save_util import load_from_zip_file, open_path, save_to_zip_file
 
 from safepg_gym.files import replacing
@@ -32,7 +33,7 @@ def write(path: File, data: dict[str, Any], run: dict[str, Any], weights: dict[s
 
 
 def read(path: File, replacements: dict[str, Any], print_system_info: bool) -> tuple[Any, Any, Any]:
-    """The data, the run and the weights. ``replacements`` stand in for saved entries, which are then not unpickled."""
+    """The data, the run and the weights. Saved entries named in ``replacements`` are not unpickled."""
     if isinstance(path, str | Path):
         name = f"{path}.zip" if not Path(path).is_file() and Path(f"{path}.zip").is_file() else path
         contents = io.BytesIO(Path(name).read_bytes())
@@ -55,7 +56,8 @@ def read(path: File, replacements: dict[str, Any], print_system_info: bool) -> t
         )
     if version > FORMAT_VERSION:
         raise ValueError(
-            f"{path} has format version {version}, newer than this release's {FORMAT_VERSION}. Upgrade safepg_gym."
+            f"{path} has format version {version}, newer than this release's {FORMAT_VERSION}. "
+            "Upgrade safepg_gym."
         )
     try:
         with warnings.catch_warnings():
@@ -71,3 +73,13 @@ def read(path: File, replacements: dict[str, Any], print_system_info: bool) -> t
         ) from error
     del data[_VERSION_KEY]
     return data, run, weights
+
+
+def require_as_saved(policy_kwargs: dict[str, Any], saved: dict[str, Any]) -> None:
+    changed = [
+        name
+        for name, value in policy_kwargs.items()
+        if name not in saved or not np.array_equal(value, saved[name])
+    ]
+    if changed:
+        raise ValueError(f"policy_kwargs ({', '.join(changed)}) differ from the saved ones. Leave them out.")

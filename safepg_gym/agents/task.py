@@ -1,5 +1,6 @@
 """Find an env's discount, horizon and reward range, where the user did not give them."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -9,9 +10,13 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from safepg_gym import checks
 from safepg_gym.agents.env_view import EnvView, keeps_rewards, layers
+from safepg_gym.agents.fingerprint import digest, made_with
 from safepg_gym.agents.normalization import require_frozen
 from safepg_gym.agents.settings import MAX_HORIZON, Settings, checked_gamma
 from safepg_gym.envs.reward_ranges import stock_reward_range
+from safepg_gym.meta import registry
+from safepg_gym.meta.paper import Exact
+from safepg_gym.meta.protocol import Problem
 
 Range = tuple[float, float]
 
@@ -21,27 +26,50 @@ class Task(NamedTuple):
     horizon: int
     reward_range: Range | None
     return_range: Range | None
+    true_gradient: Callable[..., np.ndarray] | None = None  # of theta and std; only for the exact setting
 
 
 def read_task(view: EnvView, settings: Settings) -> Task:
     require_frozen(view)
-    if len(ids := {spec.id for spec in view.specs if spec}) > 1:
-        raise ValueError(
-            f"The envs are of different tasks ({', '.join(sorted(ids))}). Use copies of one env."
-        )
+    _require_copies(view)
     gamma = settings.gamma
     if gamma is None:
         gamma = checked_gamma("The env's gamma", (view.values("gamma") or [0.99])[0])
     ranges = settings.ranges or _declared_ranges(view)
-    return Task(gamma, _horizon(view, settings.horizon), *ranges)
+    task = Task(gamma, _horizon(view, settings.horizon), *ranges)
+    if issubclass(registry.lookup(settings.meta_optimizer), Exact):
+        return task._replace(true_gradient=_true_gradient(view, task))
+    return task
+
+
+def task_without_env(before: Problem, settings: Settings) -> Task:
+    """What is not set stays as it was. Only an env can tell whether a longer horizon is within its limit."""
+    gamma = before.gamma if settings.gamma is None else settings.gamma
+    ranges = settings.ranges or (before.reward_range, before.return_range)
+    return Task(gamma, min(settings.horizon or before.horizon, before.horizon), *ranges)
+
+
+def _require_copies(view: EnvView) -> None:
+    specs = [spec for spec in view.specs if spec]
+    if len(ids := {spec.id for spec in specs}) > 1:
+        raise ValueError(
+            f"The envs are of different tasks ({', '.join(sorted(ids))}). Use copies of one env."
+        )
+    # Only a warning: an argument may be a port or a rank, which changes nothing.
+    if len({(digest(made_with(spec)), spec.max_episode_steps) for spec in specs}) > 1:
+        warnings.warn(
+            "The envs were made with different arguments, and the guarantee holds only for copies of one "
+            "task. To vary the task, draw its parameters in reset.",
+            stacklevel=2,
+        )
 
 
 def _horizon(view: EnvView, given: int | None) -> int:
     names = ["_max_episode_steps"]  # TimeLimit
-    names += [] if view.local else ["max_episode_steps"]  # a native vector env
-    names += (
-        ["horizon"] if view.values("plant") and view.values("true_return") else []
-    )  # LQG truncates by itself
+    if not view.local:
+        names.append("max_episode_steps")  # a native vector env
+    if view.plant is not None:
+        names.append("horizon")  # LQG truncates by itself
     limits = [max(values) for name in names if (values := view.values(name)) and all(values)]
     if not limits and all(spec and spec.max_episode_steps for spec in view.specs) and given is None:
         limits = [max(spec.max_episode_steps for spec in view.specs)]
@@ -100,8 +128,10 @@ def _union(ranges: list) -> Range | None:
     return min(lows), max(highs)
 
 
-def true_gradient(view: EnvView, task: Task) -> Callable[..., np.ndarray] | None:
-    """The env's own gradient as a function of theta and std, if it has one and no wrapper alters it."""
+def _true_gradient(view: EnvView, task: Task) -> Callable[..., np.ndarray]:
     if not (view.is_unaltered and (methods := view.values("true_gradient"))):
-        return None
+        raise ValueError(
+            'meta_optimizer="exact" needs an env that has a true_gradient method, and no wrapper that '
+            "alters it. Choose another meta_optimizer."
+        )
     return partial(methods[0], gamma=task.gamma, horizon=task.horizon)

@@ -15,13 +15,13 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 from torch import nn
 
-from safepg_gym.agents.policies import sample_observations
+from safepg_gym.rollouts.features import flatten, sample_observations
 from safepg_gym.rollouts.head import Head
 
 
 @dataclass
 class FrozenActor:
-    """A copy of an SB3 policy, with the normalisation that it was trained under. Saved files name this class."""
+    """A copy of an SB3 policy, with the normalisation of its training. Saved files name this class."""
 
     policy: Any
     normalizer: VecNormalize | None
@@ -58,8 +58,10 @@ def _freeze(model: BaseAlgorithm, env: VecEnv) -> FrozenActor:
         )
     normalizer = source if source and source.norm_obs and not (target and target.norm_obs) else None
     if source and target and source.norm_obs and target.norm_obs:
-        probe = sample_observations(env.observation_space, 2)
-        if str(source.normalize_obs(probe)) != str(target.normalize_obs(probe)):
+        space = target.observation_space
+        probe = sample_observations(space, 8)
+        before, now = (flatten(space, each.normalize_obs(probe)) for each in (source, target))
+        if not np.array_equal(before, now):
             raise ValueError(
                 "The env normalises observations otherwise than the model's. Pass the raw env instead."
             )
@@ -114,16 +116,21 @@ def actor_options(model: BaseAlgorithm, env: VecEnv) -> tuple[dict[str, Any], li
     return options, [part.detach() for each in layers for part in (each.weight, each.bias[:, None])]
 
 
-def as_controller(controller: Any, env: VecEnv) -> Any:
+def controller_options(controller: Any, env: VecEnv, std: Any) -> dict[str, Any]:
+    """``policy_kwargs`` that centre the policy on a controller."""
+    if std is None:
+        raise ValueError(
+            "from_controller needs std, the exploration noise. Give as much as the loop can bear."
+        )
     source = getattr(controller, "__self__", controller)  # `model.predict` means the model
     if isinstance(source, BaseAlgorithm):
-        return _freeze(source, env)
-    if not (callable(controller) or hasattr(controller, "predict")):
+        controller = _freeze(source, env)
+    elif not (callable(controller) or hasattr(controller, "predict")):
         raise ValueError(
             f"The controller must be a function of one observation, or an SB3 model, got {controller!r}. "
             "For a gain K, pass lambda s: -K @ s."
         )
-    return controller
+    return {"controller": controller, "std": std}
 
 
 def require_memoryless(head: Head) -> None:

@@ -1,6 +1,6 @@
 """Present whatever the user gave as an env to SB3 as a ``VecEnv``."""
 
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -15,7 +15,7 @@ from safepg_gym.rollouts.drivers import VectorEnvDriver
 
 
 class SingleEnv(DummyVecEnv):
-    """Wraps one env as SB3 does, and remembers what was given, so that a fast path can see past the Monitor."""
+    """Wraps one env as SB3 does, and keeps what was given, so that a fast path can see past the Monitor."""
 
     def __init__(self, env: gym.Env, made_from: str | None) -> None:
         check_for_nested_spaces(env.observation_space)
@@ -24,7 +24,7 @@ class SingleEnv(DummyVecEnv):
 
 
 class VectorEnvAdapter(VecEnv):
-    """A Gymnasium vector env as ``model.get_env()`` shows it. Next-step resets appear as steps with no reward."""
+    """A Gymnasium vector env as ``get_env()`` shows it. Next-step resets appear as steps with no reward."""
 
     def __init__(self, env: VectorEnv) -> None:
         self.vector_env, self.driver = env, VectorEnvDriver(env)
@@ -95,7 +95,9 @@ def as_vec_env(env: Any) -> VecEnv:
     if isinstance(env, VectorEnv):
         return VectorEnvAdapter(env)
     if isinstance(env, str):
-        return SingleEnv(maybe_make_env(env, verbose=0), env)  # type: ignore[arg-type]
+        return SingleEnv(cast(gym.Env, maybe_make_env(env, verbose=0)), env)
     if isinstance(env, gym.Env):
         return SingleEnv(env, None)
+    if env is None:
+        raise ValueError('SafeAdaptivePG needs an env, as in SafeAdaptivePG("MlpPolicy", "CartPole-v1").')
     raise TypeError(f"env must be a Gymnasium env or vector env, an SB3 VecEnv or an env id, got {env!r}.")

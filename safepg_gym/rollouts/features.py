@@ -1,5 +1,6 @@
 """Fixed features of a batch of observations, in NumPy."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
 
 # Stock envs write "unbounded" as the largest float32.
 _UNBOUNDED = 1e30
@@ -55,6 +57,13 @@ def select(observations: Any, index: Any) -> Any:
     if isinstance(observations, tuple):
         return tuple(select(part, index) for part in observations)
     return np.asarray(observations)[index].copy()
+
+
+def sample_observations(space: spaces.Space, count: int) -> Any:
+    """A fixed batch on which to try the user's functions."""
+    batch = batch_space(copy.deepcopy(space), count)
+    batch.seed(0)
+    return batch.sample()
 
 
 def relu(values: np.ndarray) -> np.ndarray:

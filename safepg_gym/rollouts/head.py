@@ -15,7 +15,7 @@ from safepg_gym.rollouts.features import FeatureMap, select
 class Head:
     """Turns observations into actions: a Gaussian for a Box, a softmax for Discrete.
 
-    The weights come with each call. A ``controller`` is a function of one observation, or has SB3's ``predict``.
+    The weights come with each call. A ``controller`` takes one observation, or has SB3's ``predict``.
     """
 
     def __init__(self, features: FeatureMap, space: spaces.Space, controller: Any = None) -> None:
@@ -27,6 +27,11 @@ class Head:
             self.low, self.high = space.low.astype(float).ravel(), space.high.astype(float).ravel()
             self.n_outputs, self._shape = len(self.low), (-1, *space.shape)
             self.centre = ((self.low + self.high) / 2)[:, None]
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the outputs are the weights times the plain observation."""
+        return self.features.is_linear and self.controller is None
 
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         # The largest of the logits plus Gumbel noise is a draw from their softmax.
@@ -53,13 +58,15 @@ class Head:
         """New actions for the env. Fills ``features``, and turns ``noise`` into a chunk's choices."""
         self.features.fill(observations, features)
         count = noise.shape[1]
-        if self.is_discrete:
+        theta, std = parameters
+        actions: np.ndarray
+        if std is None:
             actions = np.empty(count, np.int64)
-            finite = _discrete_actions(parameters.theta, features, noise, self._first_action, actions)
+            finite = _discrete_actions(theta, features, noise, self._first_action, actions)
         else:
             actions = np.empty((count, self.n_outputs))
             offsets = self.offsets(observations, count)
-            finite = _box_actions(*parameters, features, offsets, noise, self.low, self.high, actions)
+            finite = _box_actions(theta, std, features, offsets, noise, self.low, self.high, actions)
             actions = actions.reshape(self._shape)
         if not finite:
             source = "The controller's action" if np.isfinite(features).all() else "An observation or feature"

@@ -40,13 +40,8 @@ class EpisodeStream:
     """Records every step of every env (a lane) on one tape, and cuts episodes from it."""
 
     def __init__(self, driver: Driver, head: Head, horizon: int, meter: Meter, hooks: Hooks) -> None:
-        self._driver, self._head, self._horizon, self._meter, self._hooks = (
-            driver,
-            head,
-            horizon,
-            meter,
-            hooks,
-        )
+        self._driver, self._head, self._horizon = driver, head, horizon
+        self._meter, self._hooks = meter, hooks
         widths = (head.features.size, head.n_outputs, 1)
         self._tape = [np.ones((_NOISE_STEPS, width, driver.num_envs)) for width in widths]
         self._running: deque[_Episode] = deque()  # from the oldest unfinished one on

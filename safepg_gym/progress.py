@@ -1,7 +1,7 @@
 """Progress on standard error: a live bar on a terminal, and now and then a plain line when piped."""
 
 import math
-import time
+from time import monotonic
 from types import TracebackType
 
 from rich.console import Console
@@ -16,7 +16,7 @@ class ProgressBar:
         self._title, self._total = title, total
         self._console = Console(stderr=True, soft_wrap=True)
         columns = (
-            TextColumn(title, markup=False),
+            TextColumn("{task.fields[title]}", markup=False),
             BarColumn(bar_width=16),
             TimeElapsedColumn(),
             TextColumn("{task.description}", markup=False),
@@ -25,9 +25,9 @@ class ProgressBar:
         self._bar = Progress(
             *columns, console=self._console, transient=True, redirect_stdout=Console().is_terminal
         )
-        self._task = self._bar.add_task("", total=total if total < math.inf else None)
+        self._task = self._bar.add_task("", total=total if total < math.inf else None, title=title)
         self._interval = _TERMINAL_SECONDS if self._console.is_terminal else _PIPED_SECONDS
-        self._shown_at = time.monotonic()
+        self._shown_at = monotonic()
 
     def __enter__(self) -> "ProgressBar":
         if self._console.is_terminal:
@@ -40,10 +40,10 @@ class ProgressBar:
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() - self._shown_at >= self._interval
+        return monotonic() - self._shown_at >= self._interval
 
     def show(self, completed: float, text: str) -> None:
-        self._shown_at = time.monotonic()
+        self._shown_at = monotonic()
         if self._console.is_terminal:
             self._bar.update(self._task, completed=completed, description=text)
         else:

@@ -1,6 +1,7 @@
 """The ``safepg`` command."""
 
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -16,6 +17,7 @@ from safepg_gym.cli.console import complain
 
 # These carry a message that was written for the user.
 _EXPLAINED = (ValueError, OSError, ImportError, gymnasium.error.Error)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # Gymnasium colours its warnings, even when piped
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -48,4 +50,4 @@ def _describe(error: Exception) -> str:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    complain("Warning", typer.unstyle(str(message)).removeprefix("WARN: "))
+    complain("Warning", _COLOUR.sub("", str(message)).removeprefix("WARN: "))

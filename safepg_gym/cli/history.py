@@ -28,7 +28,7 @@ def header(theta: np.ndarray, std: np.ndarray | None) -> list[str]:
 
 def rows(updates: Sequence[Record], abandoned: Sequence[int], width: int) -> Iterator[list[Any]]:
     """In the order of their episode counts."""
-    accepted = (
+    accepted: Iterator[list[Any]] = (
         [
             "accepted",
             *(getattr(record, name) for name in _SCALARS),
@@ -37,7 +37,7 @@ def rows(updates: Sequence[Record], abandoned: Sequence[int], width: int) -> Ite
         ]
         for record in updates
     )
-    dropped = (["abandoned", episodes, *[None] * (width - 2)] for episodes in abandoned)
+    dropped: Iterator[list[Any]] = (["abandoned", episodes, *[None] * (width - 2)] for episodes in abandoned)
     return heapq.merge(accepted, dropped, key=lambda row: row[1])
 
 

@@ -28,7 +28,12 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-# PyYAML follows YAML 1.1, to which 1e-2 and -.5 are text.
+def _whole_number(loader: _Loader, node: yaml.ScalarNode) -> int:
+    return int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node)
+
+
+# PyYAML follows YAML 1.1, to which 010 is eight, and 1e-2 and -.5 are text.
+_Loader.add_constructor("tag:yaml.org,2002:int", _whole_number)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float",
     re.compile(r"[-+]?(\.[0-9]+|[0-9][0-9_]*(\.[0-9]*)?)([eE][-+]?[0-9]+)?$"),

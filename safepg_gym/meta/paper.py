@@ -189,6 +189,17 @@ class AdaptiveBatch(BatchMethod):
             super().status()._replace(level=self.problem.delta, episodes_needed=max(self._needed, self._size))
         )
 
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"baseline_for": (self._stepwise, self.problem.reward_range)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """The state may come from other settings."""
+        super().restore(state)
+        self._size = min(max(self._size, self._first_size), self._most)
+        # The variance bounds hold only for a baseline of this estimator, within this range.
+        if state.get("baseline_for") != (self._stepwise, self.problem.reward_range):
+            self._baseline = self._sums = None
+
     def guarantee(self) -> Guarantee:
         unbounded = "a Gaussian score is unbounded, so the range that this bound assumes is not a true one"
         promise = _guarantee(self.problem, self.problem.delta)
@@ -208,9 +219,9 @@ class Chebyshev(AdaptiveBatch):
 
     def guarantee(self) -> Guarantee:
         problem = self.problem
-        if not self._stepwise:
-            return _guarantee(problem, problem.delta)
         shortfall = bounds.gpomdp_proved_variance(problem.gamma, problem.horizon) / self._variance
+        if not self._stepwise or shortfall <= 1:
+            return _guarantee(problem, problem.delta)
         caveat = f"the paper's G(PO)MDP variance is too small, so delta={problem.delta:g} proves only {{}}"
         if problem.delta * shortfall >= 1:
             return Guarantee(problem.gamma, problem.horizon, caveats=(caveat.format("a level above 1"),))

@@ -1,5 +1,7 @@
 """The paper's coordinate step against the scalar step of Pirotta et al. (2013), with six weights."""
 
+from typing import Any
+
 import gymnasium as gym
 import numpy as np
 
@@ -9,7 +11,7 @@ from safepg_gym.reproduce import task
 from safepg_gym.reproduce.poster import BEST
 from safepg_gym.reproduce.study import Row, Study, column, draw_curve
 
-_PLANT = {
+_PLANT: dict[str, Any] = {
     "A": [[0.9, 0.2, 0.0], [0.0, 0.9, 0.2], [0.1, 0.0, 0.8]],
     "B": [[1.0, 0.0], [0.3, 0.4], [0.0, 0.6]],
     "Q": 0.5,
@@ -45,7 +47,7 @@ class Directions(Study):
 
     def _sampled_return(self, theta: np.ndarray, model: SafeAdaptivePG) -> float:
         """Clipping hides the true return. All policies meet the same noise, so differences are sharp."""
-        env = gym.make_vec("LQG-v0", 2_000 if self.quick else 50_000, **_PLANT)  # type: ignore[arg-type]
+        env = gym.make_vec("LQG-v0", 2_000 if self.quick else 50_000, **_PLANT)
         rng, total = np.random.default_rng(0), 0.0
         states, _ = env.reset(seed=1)
         for step in range(model.horizon):

@@ -51,7 +51,7 @@ class Schedule:
         if self._pays_at_end:
             earned = discounts * steps.rewards
             settlement = np.clip(steps.episode_sums(earned), self._low, self._high) - self._low
-            predicted = sums_before(earned, steps.times) + discounts * values - self._low
+            predicted = sums_before(earned, steps.times, 1.0) + discounts * values - self._low
             return Payments(np.zeros_like(earned), settlement, predicted, self._most)
         paid = discounts * (np.clip(steps.rewards, self._low, self._high) - self._low)
         predicted = discounts * values - self._low * self._remaining[steps.times]

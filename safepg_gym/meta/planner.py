@@ -1,31 +1,27 @@
-"""The planner: which step to test. It decides cost, never safety."""
+"""The planner: which step to test. It may use past data in any way, for it decides cost, never safety."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from safepg_gym.meta import wealth
-from safepg_gym.meta.certificate import Schedule, gain_samples
+from safepg_gym.meta import slopes, value
+from safepg_gym.meta.certificate import Schedule
+from safepg_gym.meta.directions import directions
+from safepg_gym.meta.line_search import Forecast, Line, Rehearsal, moved
+from safepg_gym.meta.pool import Pool
 from safepg_gym.meta.protocol import Parameters, Problem
-from safepg_gym.meta.ratios import log_softmax, ratios
-from safepg_gym.meta.steps import Steps, sums_before
+from safepg_gym.meta.slopes import Gradients
+from safepg_gym.meta.steps import Steps
+from safepg_gym.meta.value import ValueFunction
 
-
-class ValueFunction(NamedTuple):
-    centre: np.ndarray
-    scale: np.ndarray
-    horizon: int
-    weights: np.ndarray
-
-    def basis(self, steps: Steps) -> np.ndarray:
-        x = (steps.features[:, : len(self.centre)] - self.centre) / self.scale
-        x = np.column_stack([x, steps.times / self.horizon, np.ones(len(x))])
-        i, j = np.triu_indices(x.shape[1])
-        return x[:, i] * x[:, j]
-
-    def __call__(self, steps: Steps) -> np.ndarray:
-        return self.basis(steps) @ self.weights
+FIRST_EPISODES = 20
+# A slope must stand this many standard errors above zero: abandoning a test raises the price of all later ones.
+_SIGNIFICANCE = 2.0
+# Plan until the episodes reach this many times those that noise would add to the test.
+_PLANNING_WORTH = 2.0
+_MODEL_ERROR = 0.3
+_ERR = 1.0
 
 
 class Candidate(NamedTuple):
@@ -33,51 +29,89 @@ class Candidate(NamedTuple):
     coordinate: int | None
     value: ValueFunction
     floor: float
-    gain: float
-    growth: np.ndarray
+    growth: np.ndarray  # of log wealth an episode, forecast for each stake
+    confidence: float  # how many of the test's own episodes that forecast is worth
+
+    def state(self) -> dict[str, Any]:
+        return self._asdict() | {"parameters": self.parameters._asdict(), "value": self.value._asdict()}
+
+    @classmethod
+    def restored(cls, state: dict[str, Any]) -> "Candidate":
+        parts = {"parameters": Parameters(**state["parameters"]), "value": ValueFunction(**state["value"])}
+        return cls(**state | parts)
 
 
-def plan(
-    problem: Problem, schedule: Schedule, current: Parameters, steps: Steps, tolerance: float
-) -> Candidate:
-    discounts = schedule.discounts[steps.times]
-    earned = discounts * steps.rewards
-    to_go = (
-        np.repeat(steps.episode_sums(earned), steps.lengths) - sums_before(earned, steps.times)
-    ) / discounts
-    inputs = steps.features[:, : problem.n_inputs]
-    value = ValueFunction(inputs.mean(0), inputs.std(0) + 1e-9, problem.horizon, np.empty(0))
-    basis = value.basis(steps)
-    gram = basis.T @ (basis * discounts[:, None])
-    gram += 1e-4 * discounts.sum() * np.eye(len(gram))
-    value = value._replace(weights=np.linalg.solve(gram, basis.T @ (discounts * to_go)))
-    values = value(steps)
-    if current.std is None:
-        scores = steps.choices - np.exp(log_softmax(steps.features @ current.theta.T))
-    else:
-        scores = steps.choices / current.std
-    n = len(steps.lengths)
-    gradient = (scores * (discounts * (to_go - values))[:, None]).T @ steps.features / n
-    coordinate = None
-    if problem.update == "coordinate":
-        fisher = (scores**2 * discounts[:, None]).T @ steps.features**2 / n
-        coordinate = int(np.argmax(np.abs(gradient) / np.sqrt(fisher + 1e-12)))
-        direction = np.zeros_like(gradient)
-        direction.flat[coordinate] = np.sign(gradient.flat[coordinate])
-    else:
-        fisher = steps.features.T @ (steps.features * discounts[:, None]) / n
-        direction = np.linalg.solve(fisher + 1e-3 * np.diag(np.diag(fisher) + 1e-9), gradient.T).T
-    direction /= math.sqrt(discounts @ ((steps.features @ direction.T) * scores).sum(1) ** 2 / n) + 1e-12
-    payments, best = schedule.payments(steps, values), None
-    for length in np.geomspace(0.1, 1.6, 9):
-        parameters = Parameters(current.theta + length * direction, current.std)
-        moved = ratios(current, parameters, steps.features, steps.choices)
-        for kappa in (1.25, 1.75, 2.5, 3.5):
-            floor = kappa * schedule.span
-            samples = gain_samples(moved, payments, steps.lengths, floor)
-            growth = wealth.log_growth(samples + tolerance, floor).mean(0)
-            merit = samples.mean() * max(growth.max(), 1e-12)
-            if best is None or merit > best[0]:
-                best = merit, Candidate(parameters, coordinate, value, floor, samples.mean(), growth)
-    assert best is not None
-    return best[1]
+class Plan(NamedTuple):
+    candidate: Candidate | None  # if one is ready to be tested
+    test_episodes: float  # for the best step in sight; infinite if there is none
+    more_episodes: int = 0  # to gather before planning again, if there is no candidate
+
+
+class Planner:
+    def __init__(self, problem: Problem, schedule: Schedule, tolerance: float) -> None:
+        self._problem, self._schedule, self._tolerance = problem, schedule, tolerance
+        self._pool = Pool()
+        # What episodes of the current policy said of the gradient before they had to leave the pool.
+        self._banked: Gradients | None = None
+        self._fresh = 0  # episodes of the current policy in the pool
+
+    def add(self, steps: Steps, policy: Parameters) -> None:
+        self._pool.add(steps, policy)
+        self._fresh += len(steps.lengths)
+
+    def on_new_policy(self) -> None:
+        self._banked, self._fresh = None, 0
+
+    def plan(self, current: Parameters, threshold: float, most: int) -> Plan:
+        """``threshold`` is the log wealth that a test must reach, in at most ``most`` episodes."""
+        if len(self._pool) < FIRST_EPISODES // 2:
+            return Plan(None, math.inf, FIRST_EPISODES)
+        sample = self._pool.sample(current)
+        function = value.fit(self._problem, sample)
+        values = function(sample.steps)
+        scored = slopes.score(self._problem, current, sample, values)
+        gradients = slopes.gradients(scored, self._problem.learn_std).joined(self._banked)
+        known = float(gradients.sizes.sum())
+        options = []
+        for direction in directions(self._problem, current, scored, gradients):
+            if direction.slope > _SIGNIFICANCE * direction.error:
+                line = Line(self._schedule.span, current, scored, Rehearsal(self._schedule, scored, values), direction, self._tolerance)
+                if line.fisher_norm > 0 and (forecast := line.best(direction.overshoot)).merit > 0:
+                    options.append((direction, forecast))
+        if not options:
+            return self._gather(gradients, math.inf, known / 2)
+        direction, forecast = max(options, key=lambda option: option[1].merit)
+        episodes = threshold / forecast.growth.max()
+        wanted = _PLANNING_WORTH * max(direction.noise_share, _ERR * (forecast.error / forecast.gain) ** 2) * episodes
+        DEBUG and print(f"known {known:.0f} fresh {self._fresh} trace {direction.trace} coord {direction.coordinate} z {direction.slope/direction.error:.1f} share {direction.noise_share:.2f} len {forecast.length*line.fisher_norm:.2f} om {direction.overshoot} k {forecast.floor/self._schedule.span:.2f} gain {forecast.gain:.3g} T {episodes:.0f}")
+        if episodes > 0.8 * most or known < wanted:
+            more = math.sqrt(known * wanted) - known if episodes <= 0.8 * most else known
+            return self._gather(gradients, episodes, float(np.clip(more, known / 3, known)))
+        confidence = _confidence(forecast, direction.error, episodes)
+        parameters = moved(current, forecast.length * direction.vector)
+        return Plan(
+            Candidate(parameters, direction.coordinate, function, forecast.floor, forecast.growth, confidence),
+            episodes,
+        )
+
+    def state(self) -> dict[str, Any]:
+        return {"pool": self._pool.state(), "banked": self._banked and self._banked._asdict(), "fresh": self._fresh}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._pool = Pool.restored(state["pool"])
+        self._banked = state["banked"] and Gradients(**state["banked"])
+        self._fresh = min(state["fresh"], len(self._pool))
+
+    def _gather(self, gradients: Gradients, test_episodes: float, more: float) -> Plan:
+        room, more = self._pool.room, max(more, FIRST_EPISODES)
+        if self._fresh + more > room:
+            more = max(room - self._fresh, 0)
+            if more < room / 4:
+                self._banked, self._pool, self._fresh, more = gradients, Pool(), 0, room
+        return Plan(None, test_episodes, math.ceil(more))
+
+DEBUG = False
+
+def _confidence(forecast: Forecast, slope_error: float, test_episodes: float) -> float:
+    doubt = forecast.error**2 + (_MODEL_ERROR * forecast.gain) ** 2
+    return min(max(forecast.variance / doubt, 30.0), test_episodes)

@@ -67,7 +67,12 @@ def scale_hedge(scale: float, choices: np.ndarray) -> tuple[np.ndarray, float]:
 
 
 def ratios(current: Parameters, candidate: Parameters, features: np.ndarray, choices: np.ndarray) -> Ratios:
-    change = features @ (candidate.theta - current.theta).T
+    """As precise as ``features`` are: the test gives float64, the planner float32."""
+
+    def outputs(theta: np.ndarray) -> np.ndarray:
+        return (features @ theta.T.astype(features.dtype, copy=False)).astype(float, copy=False)
+
+    change = outputs(candidate.theta - current.theta)
     if current.std is None or candidate.std is None:
-        return softmax_ratios(features @ current.theta.T, change, choices)
+        return softmax_ratios(outputs(current.theta), change, choices)
     return gaussian_ratios(change / current.std, candidate.std / current.std, choices)

@@ -1,6 +1,7 @@
 """Episodes laid end to end, one row a step: the form in which they are scored and planned on."""
 
 from collections.abc import Sequence
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,17 @@ class Steps(NamedTuple):
 
     def episode_sums(self, values: np.ndarray) -> np.ndarray:
         return np.add.reduceat(values, self.starts, axis=0)
+
+    def rows(self, first: int, end: int) -> slice:
+        """Those of the episodes from ``first`` up to ``end``."""
+        return slice(self.lengths[:first].sum(), self.lengths[:end].sum())
+
+    def split(self, parts: int) -> list[tuple[slice, slice]]:
+        """The episodes and the rows of at most so many parts, with equally many episodes in each."""
+        parts = min(parts, len(self.lengths))
+        cuts = np.arange(parts + 1) * len(self.lengths) // parts
+        rows = np.append(0, np.cumsum(self.lengths))[cuts]
+        return list(zip(*(starmap(slice, pairwise(each.tolist())) for each in (cuts, rows)), strict=True))
 
     def last(self, episodes: int) -> "Steps":
         lengths = self.lengths[-episodes:]
@@ -64,9 +76,9 @@ def _flatten(
 
 
 @njit(cache=True, nogil=True)
-def sums_before(values: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """For each step, the sum of ``values`` over the earlier steps of its episode."""
+def sums_before(values: np.ndarray, times: np.ndarray, decay: float) -> np.ndarray:
+    """For each step, the sum of ``values`` over the earlier steps of its episode, each decayed by its age."""
     sums = np.empty(len(values))
     for row in range(len(values)):
-        sums[row] = sums[row - 1] + values[row - 1] if times[row] else 0.0
+        sums[row] = decay * sums[row - 1] + values[row - 1] if times[row] else 0.0
     return sums

@@ -1,0 +1,113 @@
+"""The gradient of the return, estimated from the pool, with the noise in that estimate.
+
+A vector of weights is ``theta.ravel()``, each row in units of its std, then log std if that is learnt.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from safepg_gym.meta.pool import Sample
+from safepg_gym.meta.protocol import Parameters, Problem
+from safepg_gym.meta.ratios import log_softmax
+
+# The λ of generalised advantage estimation. The last trusts the value function least, and is noisiest.
+TRACES = (0.5, 0.8, 0.95, 1.0)
+_MAX_GROUPS = 32
+_MAX_NUMBERS = 2**22
+_TOLERATED_BIAS = 0.03
+
+
+class Scored(NamedTuple):
+    """What each step of a sample says of the current policy."""
+
+    sample: Sample
+    logits: np.ndarray | None  # (steps, actions), normalised; None for a Gaussian
+    scores: np.ndarray  # (steps, outputs), the log density's slope in each output
+    visits: np.ndarray  # (steps,), each state's discounted weight
+    credits: np.ndarray  # (traces, steps), each action's weighted advantage
+
+
+class Gradients(NamedTuple):
+    """Sums over disjoint groups of episodes, whose scatter shows the noise."""
+
+    sums: np.ndarray  # (groups, traces, weights)
+    sizes: np.ndarray  # (groups,), in effective episodes
+
+    def joined(self, other: "Gradients | None") -> "Gradients":
+        return self if other is None else Gradients(self.sums + other.sums, self.sizes + other.sizes)
+
+    def mean_and_errors(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean, and a term for each group whose squares sum to the mean's variance."""
+        total, groups = self.sizes.sum(), np.count_nonzero(self.sizes)
+        mean = self.sums.sum(axis=0) / total
+        return mean, (self.sums - self.sizes[:, None, None] * mean) / (total * np.sqrt(1 - 1 / max(groups, 2)))
+
+
+def score(problem: Problem, current: Parameters, sample: Sample, values: np.ndarray) -> Scored:
+    steps, logits = sample.steps, None
+    scores = steps.choices
+    if current.std is None:
+        logits = log_softmax(steps.features @ current.theta.T.astype(np.float32))
+        scores = scores - np.exp(logits)
+    visits = sample.state_weights * (problem.gamma ** np.arange(problem.horizon))[steps.times]
+    credits = _advantages(steps.rewards, values, sample.action_weights, steps.times, problem.gamma, TRACES)
+    credits *= visits * sample.action_weights
+    return Scored(sample, logits, scores, visits, credits)
+
+
+def gradients(scored: Scored, learn_std: bool) -> Gradients:
+    sample, scores, credits = scored.sample, scored.scores, scored.credits
+    steps, outputs = sample.steps, scores.shape[1]
+    size = outputs * steps.features.shape[1]
+    groups = int(np.clip(_MAX_NUMBERS // (len(TRACES) * size), 4, _MAX_GROUPS))
+    sums, sizes = np.zeros((groups, len(TRACES), size + outputs * learn_std)), np.zeros(groups)
+    for_theta = credits
+    if scored.logits is None:
+        # Much of an advantage is the cost of the noise itself, which is even in it and so adds no slope.
+        spreads = scores**2 - 1
+        weighted = spreads.T * (scored.visits * sample.action_weights)
+        for_theta = credits - (credits @ spreads / (np.einsum("ij,ji->i", weighted, spreads) + 1e-30)) @ weighted
+    for group, (episodes, rows) in enumerate(steps.split(groups)):
+        pulls = np.multiply(for_theta[:, None, rows], scores[rows].T, dtype=np.float32)
+        sums[group, :, :size] = (pulls.reshape(-1, pulls.shape[2]) @ steps.features[rows]).reshape(-1, size)
+        if learn_std:
+            sums[group, :, size:] = credits[:, rows] @ spreads[rows]
+        sizes[group] = sample.episode_weights[episodes].sum()
+    return Gradients(sums, sizes)
+
+
+def best_trace(mean: np.ndarray, errors: np.ndarray) -> int:
+    """The least noisy estimate that no more trustworthy one contradicts (Lepski's method).
+
+    ``mean`` is (traces, weights) and ``errors`` (groups, traces, weights), both in Fisher units.
+    """
+
+    def agree(low: int, high: int) -> bool:
+        variances = np.sum((errors[:, low] - errors[:, high]) ** 2, axis=0)
+        chance = variances.sum() + 3 * np.sqrt(2 * variances @ variances)
+        return np.sum((mean[low] - mean[high]) ** 2) <= chance + _TOLERATED_BIAS * mean[low] @ mean[low]
+
+    noise = np.sum(errors**2, axis=(0, 2))
+    return next(
+        low for low in np.argsort(noise).tolist() if all(agree(low, high) for high in range(low + 1, len(mean)))
+    )
+
+
+@njit(cache=True, nogil=True)
+def _advantages(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    ratios: np.ndarray,
+    times: np.ndarray,
+    gamma: float,
+    traces: tuple[float, ...],
+) -> np.ndarray:
+    advantages = np.empty((len(traces), len(rewards)))
+    for row in range(len(rewards) - 1, -1, -1):
+        goes_on = row + 1 < len(rewards) and times[row + 1] > 0
+        for i in range(len(traces)):
+            later = values[row + 1] + traces[i] * ratios[row + 1] * advantages[i, row + 1] if goes_on else 0.0
+            advantages[i, row] = rewards[row] + gamma * later - values[row]
+    return advantages

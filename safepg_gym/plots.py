@@ -23,8 +23,10 @@ _PANELS = {
     "batch_size": "Batch size (episodes)",
     "step_size": "Step size",
 }
-_ACCEPTED: dict[str, Any] = {"marker": "o", "markersize": 4}
+_ACCEPTED: dict[str, Any] = {"marker": "o", "markersize": 4, "linestyle": ""}
+_ESTIMATED: dict[str, Any] = {"marker": "^", "markerfacecolor": "white", "linestyle": ":"}
 _ABANDONED: dict[str, Any] = {"marker": "x", "markersize": 6, "linestyle": ""}
+_MARKS = {"accepted update": _ACCEPTED, "abandoned test": _ABANDONED, "last policy, estimated": _ESTIMATED}
 # Beyond this many updates, their marks would merge into a band.
 _MOST_MARKS = 200
 
@@ -53,10 +55,9 @@ def plot_runs(runs: Run | Mapping[str, Run], *, separate: bool = False) -> Figur
     for row, group in zip(grid, groups, strict=True):
         _draw_row(row, group)
     keys = [(name, Line2D([], [], color=colour)) for name, _, colour in lines if name]
-    keys.append(("accepted update", Line2D([], [], color="0.3", linestyle="", **_ACCEPTED)))
-    keys.append(("abandoned test", Line2D([], [], color="0.3", **_ABANDONED)))
+    keys += [(meaning, Line2D([], [], color="0.3", **style)) for meaning, style in _MARKS.items()]
     labels, handles = zip(*keys, strict=True)
-    legend = figure.legend(handles, labels, loc="outside lower center", ncols=5, frameon=False)
+    legend = figure.legend(handles, labels, loc="outside lower center", ncols=6, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)  # a name with $ in it is not a formula
     return figure
@@ -84,7 +85,7 @@ def _draw_row(row: Sequence[Axes], lines: list[tuple[str, Run, str]]) -> None:
     # The exact setting collects nothing.
     by_update = bool(records) and not any(record.episodes for record in records)
     for axes, (field, title) in zip(row, _PANELS.items(), strict=True):
-        axes.set(xlabel="Updates" if by_update else "Episodes", title=title)
+        axes.set(xlabel="Updates" if by_update else "Episodes", title=title, ymargin=0.12)
         if axes is not row[0]:
             axes.sharex(row[0])
         for place, (_, run, colour) in enumerate(lines):
@@ -100,7 +101,8 @@ def _draw_row(row: Sequence[Axes], lines: list[tuple[str, Run, str]]) -> None:
             axes.set_yticks([])
         elif field != "mean_return" and _needs_log_axis(values):
             axes.set_yscale("log")
-    if _needs_log_axis([record.episodes for record in records]):
+    abandoned = [episodes for _, run, _ in lines for episodes in run.abandoned]
+    if _needs_log_axis([record.episodes for record in records] + abandoned):
         row[0].set_xscale("log")
 
 
@@ -110,9 +112,17 @@ def _draw_updates(axes: Axes, history: Sequence["Record"], field: str, by_update
         for number, record in enumerate(history, 1)
         if record.batch_size or field == "step_size"
     ]
-    marks = _ACCEPTED if len(shown) <= _MOST_MARKS else {}
+    if not shown:
+        return
+    x, y = np.array(shown, float).T
     # A record describes the episodes that came before it.
-    axes.plot(*np.array(shown, float).reshape(-1, 2).T, color=colour, drawstyle="steps-pre", lw=1.2, **marks)
+    axes.plot([0, *x], [y[0], *y], color=colour, drawstyle="steps-pre", linewidth=1.2)
+    if len(shown) <= _MOST_MARKS:
+        axes.plot(x, y, color=colour, **_ACCEPTED)
+        if field == "mean_return":
+            # No record holds a measurement of the last policy.
+            reached = y[-1] + history[-1].estimated_gain
+            axes.plot([x[-1], x[-1]], [y[-1], reached], color=colour, markevery=[1], **_ESTIMATED)
 
 
 def _needs_log_axis(values: Sequence[float]) -> bool:

@@ -220,15 +220,16 @@ def train_until_killed(monkeypatch, command, is_time):
 def test_a_kill_forgets_no_abandoned_test_and_pays_for_the_one_under_way(monkeypatch):
     def abandon_tests(model):
         model._learner.interrupt()
-        return len(RunFolder(Path("run")).history().abandoned) == 3
+        return len(RunFolder(Path("run")).history().abandoned) >= 3
 
+    monkeypatch.setattr(journal, "monotonic", itertools.count(0, -1).__next__)  # no save is ever due
     train_until_killed(monkeypatch, "train LQG1D-v0 --seed 0 --episodes 1e5 --out run", abandon_tests)
     journalled = RunFolder(Path("run")).history().abandoned
     assert saved().abandoned == []
     model = recovered()
-    assert model.abandoned == [*journalled, journalled[-1]]
-    assert model._learner.meta.abandoned == 4
-    assert model.num_episodes == journalled[-1]
+    assert model.abandoned == [*journalled, model.num_episodes]
+    assert model._learner.meta.abandoned == len(journalled) + 1
+    assert model.num_episodes >= journalled[-1]
 
 
 def test_episodes_from_before_a_kill_are_not_met_again(monkeypatch):

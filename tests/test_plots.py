@@ -27,6 +27,8 @@ def test_each_panel_marks_accepted_and_abandoned_tests(model):
         np.testing.assert_array_equal(accepted.get_xydata(), expected)
         assert list(abandoned.get_xdata()) == [150, 720]
         assert axes.get_xlim()[1] > 720
+    (estimate,), last = marked(figure.axes[0], "^"), model.history[-1]
+    assert estimate.get_ydata()[-1] == last.mean_return + last.estimated_gain
 
 
 @pytest.mark.parametrize(("separate", "lines"), [(False, [2] * 3), (True, [1] * 6)])
@@ -48,4 +50,4 @@ def test_the_exact_setting_is_drawn_against_updates():
     model = SafeAdaptivePG(gym.make("LQG1D-v0"), meta_optimizer="exact", gamma=0.2).learn()
     steps = plot_runs(model).axes[2]
     assert steps.get_xlabel() == "Updates"
-    assert list(steps.lines[0].get_xdata()) == list(range(1, len(model.history) + 1))
+    assert list(steps.lines[0].get_xdata()) == list(range(len(model.history) + 1))

@@ -59,6 +59,7 @@ def test_an_id_with_a_module_finds_its_entry(read):
         (CLEAN.replace("  delta", "\tdelta"), "line 2"),
         (CLEAN.replace("  n_timesteps: 2000\n", "") + "n_timesteps: 2000", "'n_timesteps' has no options"),
         (CLEAN.replace("LQG1D", "LQG"), "no entry for LQG1D-v0, only for LQG-v0"),
+        (CLEAN.replace("delta: ", "delta:\xa0"), "no-break spaces"),
         ("", "holds no preset"),
         ("# é\n".encode("cp1252") + CLEAN.encode(), "UTF-8"),
         (CLEAN.replace("delta", "detla"), "'detla'. Did you mean 'delta'"),

@@ -2,11 +2,13 @@
 
 import csv
 
+import numpy as np
 import pytest
 
 from safepg_gym.cli import main
+from safepg_gym.meta.paper import Bernstein
 from safepg_gym.reproduce import task
-from safepg_gym.reproduce.poster import PUBLISHED
+from safepg_gym.reproduce.poster import BEST, PUBLISHED
 
 # Theta after a million episodes, from an independent implementation, in the order of PUBLISHED.
 # Seeds move it by under 0.002.
@@ -30,6 +32,26 @@ AFTER_A_MILLION = (
 def test_each_setting_reaches_the_expected_gain(setting, expected):
     model = task.make_model(0, **setting.keywords).learn(total_episodes=1_000_000)
     assert model.theta.item() == pytest.approx(expected, abs=min(0.005, 0.001 + abs(expected) / 20))
+
+
+class ScoresTheClippedAction(Bernstein):
+    """As the authors' code does."""
+
+    def request(self, parameters):
+        request = super().request(parameters)
+
+        def summarize(chunk):
+            means = parameters.theta.item() * chunk.features
+            return request.summarize(chunk._replace(choices=np.clip(means + chunk.choices, -2, 2) - means))
+
+        return request._replace(summarize=summarize)
+
+
+def test_a_clipped_score_explains_the_published_value():
+    # The true score ends 0.006 from it.
+    keywords = BEST.keywords | {"meta_optimizer": ScoresTheClippedAction, "policy_kwargs": {"bias": False}}
+    model = task.make_model(0, **keywords).learn(total_episodes=30_000_000)
+    assert model.theta.item() == pytest.approx(PUBLISHED[BEST], abs=0.002)
 
 
 def test_the_measures_of_a_gain():

@@ -1,5 +1,6 @@
 """``safepg evaluate``: measure a policy on new episodes, and say which return the guarantee is about."""
 
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -28,10 +29,12 @@ def open_model(path: Path, env_id: str | None) -> SafeAdaptivePG:
 
 
 def report(model: SafeAdaptivePG, episodes: int, seed: int) -> None:
-    measured = {
-        "stochastic": sample_returns(model, episodes, seed, deterministic=False),
-        "deterministic": sample_returns(model, episodes, seed, deterministic=True),
-    }
+    assert model.env is not None
+    with closing(model.env):
+        measured = {
+            "stochastic": sample_returns(model, episodes, seed, deterministic=False),
+            "deterministic": sample_returns(model, episodes, seed, deterministic=True),
+        }
     say(f"The policy after {len(model.history):,} updates, on {episodes:,} episodes each way.")
     say(_COLUMNS.format("Policy", "Return", "Mean, 95% interval", "Guarantee"))
     for policy, returns in measured.items():
@@ -47,9 +50,10 @@ def sample_returns(model: SafeAdaptivePG, episodes: int, seed: int, deterministi
     """(episodes, 2): each episode's discounted and undiscounted return, over the model's horizon."""
     env, gamma, horizon = model.get_env(), model.gamma, model.horizon
     assert env is not None
-    env_seed, action_seed, global_seed = np.random.SeedSequence(seed).spawn(3)
-    env.seed(int(env_seed.generate_state(1)[0]))
-    model.policy._rng = np.random.default_rng(action_seed)
+    seeds, global_seed = np.random.SeedSequence(seed).spawn(2)
+    env_seed, action_seed = seeds.generate_state(2).tolist()
+    env.seed(env_seed)
+    model.policy.seed_actions(action_seed)
     returns = np.zeros((episodes, 2))
     title = "Deterministic policy" if deterministic else "Stochastic policy"
     with borrowed_globals(), ProgressBar(title, episodes) as bar:

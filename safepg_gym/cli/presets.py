@@ -90,9 +90,13 @@ def _parse(text: str | bytes, source: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        cause = " ".join(filter(None, (error.context, error.problem)))
-        raise ValueError(f"{source}{line}: {cause}. Correct the YAML there.") from error
+        mark = error.problem_mark
+        assert mark is not None
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        # Such a space cannot be seen, and the parser trips on it only a line later.
+        is_pasted = "\N{NO-BREAK SPACE}" in (mark.buffer or "")
+        remedy = "Replace the no-break spaces with plain ones" if is_pasted else "Correct the YAML there"
+        raise ValueError(f"{source}, line {mark.line + 1}: {cause}. {remedy}.") from error
     except yaml.reader.ReaderError as error:
         raise ValueError(f"{source} is not plain text ({error.reason}). Save it as UTF-8.") from error
 

@@ -3,6 +3,7 @@
 import secrets
 import shlex
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +63,9 @@ def _train(folder: RunFolder, recipe: Recipe, model: SafeAdaptivePG) -> None:
     folder.write_settings(recipe.env_id, recipe.options)
     say(f"Training on {recipe.env_id} with seed {model.seed}, in {folder.path}")
     say(_COLUMNS.format("update", "episodes", "batch", "step", "return before", "estimated gain"))
+    assert model.env is not None
     try:
-        with journal.journalling(folder, model) as record_news:
+        with closing(model.env), journal.journalling(folder, model) as record_news:
             _learn(model, _remaining(model, recipe), record_news)
     except KeyboardInterrupt:
         command = shlex.join(["safepg", "train", "--resume", str(folder.path)])

@@ -186,6 +186,7 @@ class SafeAdaptivePG(BaseAlgorithm):
         """
         if self.env is None:
             raise ValueError("There is no env to learn from. Pass env=... to load, or call set_env.")
+        log_interval = log_interval and checks.count("log_interval", log_interval)
         view = EnvView(self.env)
         self._run.configure(self.policy, view, {})
         self._start_call(self._run.allow(total_timesteps, total_episodes), reset_num_timesteps, tb_log_name)

@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from safepg_gym.agents.env_view import EnvView, is_from_gym_make, layers
 from safepg_gym.agents.fingerprint import differences, fingerprint
+from safepg_gym.agents.workers import seed_workers
 from safepg_gym.agents.wrapping import SingleEnv, VectorEnvAdapter
 from safepg_gym.envs.dynamics import Plant
 from safepg_gym.envs.lqg import LQGEnv
@@ -19,7 +20,6 @@ from safepg_gym.rollouts.compiled import CompiledCollector
 from safepg_gym.rollouts.drivers import Driver, VecEnvDriver, VectorEnvDriver
 from safepg_gym.rollouts.head import Head
 from safepg_gym.rollouts.parallel import ParallelCollector
-from safepg_gym.rollouts.seeding import seed_workers
 from safepg_gym.rollouts.stepping import ManyEnvCollector, SingleEnvCollector
 from safepg_gym.rollouts.stream import Hooks
 

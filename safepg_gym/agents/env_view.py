@@ -9,6 +9,7 @@ import gymnasium as gym
 from gymnasium.vector import VectorWrapper
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
+from safepg_gym.agents.workers import let_specs_travel
 from safepg_gym.agents.wrapping import VectorEnvAdapter
 
 # Wrappers go by the name of the library class that defines their stepping, since RL Zoo swaps in subclasses.
@@ -93,12 +94,15 @@ class EnvView:
 
     @cached_property
     def specs(self) -> list[Any]:
+        if self.has_workers:
+            let_specs_travel(self.base)
         return self.values("spec") or [None] * self.vec_env.num_envs
 
-    @property
+    @cached_property
     def plant(self) -> Any:
         """The dynamics of an LQG env; None for any other."""
-        return self.values("true_return") and (self.values("plant") or [None])[0]
+        plants = self.values("plant") if self.vec_env.has_attr("true_return") else None
+        return plants[0] if plants else None
 
     @cached_property
     def wrappers(self) -> list[tuple[str, type | None]]:

@@ -12,12 +12,14 @@ from stable_baselines3.common.preprocessing import check_for_nested_spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from safepg_gym.rollouts.drivers import VectorEnvDriver
+from safepg_gym.rollouts.features import require_supported
 
 
 class SingleEnv(DummyVecEnv):
     """Wraps one env as SB3 does, and keeps what was given, so that a fast path can see past the Monitor."""
 
     def __init__(self, env: gym.Env, made_from: str | None) -> None:
+        require_supported(env.observation_space)
         check_for_nested_spaces(env.observation_space)
         super().__init__([lambda: env if is_wrapped(env, Monitor) else Monitor(env)])
         self.given, self.made_from = env, made_from

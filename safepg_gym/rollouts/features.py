@@ -30,6 +30,10 @@ def leaves(space: spaces.Space, observations: Any = None) -> Iterator[tuple[spac
         )
 
 
+def require_supported(space: spaces.Space) -> None:
+    list(leaves(space))
+
+
 def flat_bounds(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
     boxes = [spaces.flatten_space(leaf) for leaf, _ in leaves(space)]
     low, high = (np.concatenate([getattr(box, end) for box in boxes], dtype=float) for end in ("low", "high"))

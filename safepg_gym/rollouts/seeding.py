@@ -10,36 +10,12 @@ from typing import Any
 import cloudpickle
 import numpy as np
 from gymnasium.utils import EzPickle
-from gymnasium.vector import AsyncVectorEnv
 
 
 def seed_globals(seed: np.random.SeedSequence) -> None:
     words = seed.generate_state(8)
     np.random.seed(words[:4])  # noqa: NPY002
     random.seed(words[4:].tobytes())
-
-
-class _SeedOnArrival:
-    """Seeds the global generators of the process that unpickles it, and arrives as None."""
-
-    def __init__(self, seed: np.random.SeedSequence) -> None:
-        self._seed = seed
-
-    def __reduce__(self) -> Any:
-        return seed_globals, (self._seed,)
-
-
-def seed_workers(env: Any, seed: np.random.SeedSequence) -> None:
-    """Forked workers inherit one state of NumPy's global generator, so envs that use it repeat each other.
-
-    Neither ``SubprocVecEnv`` nor ``AsyncVectorEnv`` can run a function in a worker, but both send values.
-    """
-    parcels = list(map(_SeedOnArrival, np.random.SeedSequence(seed.generate_state(4)).spawn(env.num_envs)))
-    if isinstance(env, AsyncVectorEnv):
-        env.set_attr("_safepg_seeded", parcels)
-    else:
-        for index, parcel in enumerate(parcels):
-            env.set_attr("_safepg_seeded", parcel, index)
 
 
 @contextmanager

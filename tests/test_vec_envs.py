@@ -1,0 +1,128 @@
+"""Envs in worker processes, and normalisers."""
+
+import subprocess
+import sys
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TransformReward
+from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+from toy_envs import BATCHES, recording, same_episodes, seen, tagged
+
+from safepg_gym import SafeAdaptivePG, freeze_normalizer
+
+lqg = partial(gym.make, "LQG1D-v0")
+
+
+@pytest.mark.parametrize("kind", ["subproc", "same_step", "async"])
+def test_every_kind_of_batch_gives_the_same_episodes(kind, closed):
+    dummy, other = (
+        recording(closed(BATCHES[each](tagged, 2)), step=0.1).learn(90) for each in ("dummy", kind)
+    )
+    if kind == "async":  # it resets a step later, so only the first episodes share their noise
+        assert [each.tag for each in seen(other)] == [each.tag for each in seen(dummy)]
+    else:
+        assert same_episodes(seen(dummy), seen(other))
+
+
+@pytest.mark.parametrize("kind", BATCHES)
+def test_the_task_is_found_through_any_batch(kind, closed):
+    ours = SafeAdaptivePG(closed(BATCHES[kind](lqg, 2)))
+    stock = SafeAdaptivePG(closed(BATCHES[kind](partial(gym.make, "CartPole-v1", max_episode_steps=70), 2)))
+    assert (ours.gamma, ours.horizon, ours.reward_range) == (0.9, 20, (-4, 0))
+    assert (stock.gamma, stock.horizon, stock.reward_range) == (0.99, 70, (0, 1))
+
+
+@pytest.mark.parametrize("kind", BATCHES)
+@pytest.mark.parametrize("env_id", ["LQG1D-v0", "CartPole-v1"])
+def test_a_reward_wrapper_voids_the_known_range_in_any_batch(kind, env_id, closed):
+    env = closed(BATCHES[kind](lambda: TransformReward(gym.make(env_id), lambda reward: 9 * reward), 1))
+    with pytest.raises(ValueError, match="the wrapper TransformReward may change them"):
+        SafeAdaptivePG(env)
+
+
+@pytest.mark.parametrize("kind", ["subproc", "async"])
+def test_workers_whose_wrappers_hold_a_lambda_train(kind, closed):
+    env = closed(BATCHES[kind](lambda: TransformReward(lqg(), lambda _: 0.5), 2))
+    model = recording(env, reward_range=(0, 1)).learn(total_episodes=2)
+    assert [episode.rewards.sum() for episode in seen(model)] == [10, 10]
+
+
+def test_workers_find_the_env_without_an_import_of_the_package():
+    script = """
+import sys
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import SubprocVecEnv
+
+env = make_vec_env("safepg_gym:LQG1D-v0", 2, vec_env_cls=SubprocVecEnv)
+from safepg_gym import SafeAdaptivePG
+
+model = SafeAdaptivePG(env, meta_optimizer="fixed", meta_optimizer_kwargs={"batch_size": 10}).learn(400)
+env.close()
+print(model.gamma, model.horizon, model.reward_range, len(model.history))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+    assert result.stdout == "0.9 20 (-4.0, 0.0) 2\n", result.stderr
+
+
+NORMALIZED = {
+    "VecNormalize": lambda: VecNormalize(make_vec_env("LQG1D-v0", 2)),
+    "under a frame stack": lambda: VecFrameStack(VecNormalize(make_vec_env("LQG1D-v0", 2)), 2),
+    "NormalizeObservation": lambda: NormalizeObservation(lqg()),
+    "NormalizeReward": lambda: NormalizeReward(lqg()),
+    "in subprocesses": lambda: BATCHES["subproc"](lambda: NormalizeReward(lqg()), 2),
+    "in async workers": lambda: BATCHES["async"](lambda: NormalizeObservation(lqg()), 2),
+    "vector wrapper": lambda: gym.wrappers.vector.NormalizeObservation(gym.make_vec("LQG1D-v0", 2)),
+}
+
+
+@pytest.mark.parametrize("name", NORMALIZED)
+def test_a_running_normaliser_is_refused_until_it_is_frozen(name, closed):
+    env = closed(NORMALIZED[name]())
+    with pytest.raises(ValueError, match=r"still updating.*freeze_normalizer"):
+        recording(env, reward_range=(-100, 0))
+    assert freeze_normalizer(env, 200, seed=0) is env
+    assert len(seen(recording(env, reward_range=(-100, 0)).learn(total_episodes=10))) == 10
+
+
+def test_a_normaliser_that_is_set_running_again_is_refused():
+    env = freeze_normalizer(NORMALIZED["VecNormalize"](), 200, seed=0)
+    model = recording(env).learn(40)
+    env.training = True
+    with pytest.raises(ValueError, match="still updating"):
+        model.learn(40)
+
+
+def test_a_frozen_normaliser_trains_and_reloads_to_the_same_actions(tmp_path):
+    env = freeze_normalizer(NORMALIZED["VecNormalize"](), 1_000, seed=0)
+    mean, scale = env.obs_rms.mean.copy(), np.sqrt(env.ret_rms.var + env.epsilon)
+    model = recording(env, step=0.1, policy_kwargs={"theta": [[-0.3, 0]]})
+    model.learn(480, CheckpointCallback(240, tmp_path, save_vecnormalize=True))
+    assert np.array_equal(env.obs_rms.mean, mean)
+    assert model.reward_range == pytest.approx((-4 / scale, 0))
+
+    again = VecNormalize.load(tmp_path / "rl_model_vecnormalize_480_steps.pkl", make_vec_env("LQG1D-v0", 2))
+    loaded = SafeAdaptivePG.load(tmp_path / "rl_model_480_steps", again)
+    states = np.linspace(-2, 2, 5)[:, None]
+    ours, theirs = (
+        each.predict(each.get_vec_normalize_env().normalize_obs(states), deterministic=True)[0]
+        for each in (model, loaded)
+    )
+    assert len(loaded.history) == 2
+    assert np.array_equal(ours, theirs)
+
+
+def test_envs_of_different_tasks_are_refused():
+    with pytest.raises(ValueError, match="different tasks"):
+        SafeAdaptivePG(
+            DummyVecEnv([partial(gym.make, name) for name in ("FrozenLake-v1", "FrozenLake8x8-v1")])
+        )
+
+
+def test_envs_made_with_different_arguments_get_a_warning():
+    with pytest.warns(UserWarning, match="copies of one task"):
+        SafeAdaptivePG(DummyVecEnv([partial(gym.make, "Pendulum-v1", g=g) for g in (5, 10)]))

@@ -1,4 +1,4 @@
-"""How far to step, and with what floor: the pair that promises most gain per episode of testing."""
+"""How far to step, and with what floor: the pair that promises most for the episodes of its test."""
 
 import math
 from typing import NamedTuple
@@ -7,36 +7,36 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from safepg_gym.meta import wealth
-from safepg_gym.meta.certificate import Payments, Schedule, gain_samples
 from safepg_gym.meta.directions import Direction
 from safepg_gym.meta.protocol import Parameters
-from safepg_gym.meta.ratios import Ratios, gaussian_ratios, row_dots, softmax_ratios
+from safepg_gym.meta.ratios import Move, row_dots
+from safepg_gym.meta.rehearsal import LEAST_TRIALS, Rehearsal
 from safepg_gym.meta.slopes import Scored
 from safepg_gym.meta.steps import sums_before
 
 # In Fisher units: the root of the discounted sum, over an episode, of the squared moves of the mean.
 _SHORTEST, _LONGEST = 0.03, 2.5
-# Floors, in units of the return's span.
-_FLOORS = (1.05, 1.15, 1.3, 1.6, 2.0, 2.6, 3.5, 5.0)
-_GAIN_ROWS = 2**16
-_TRIAL_EPISODES, _TRIAL_ROWS = (64, 1_024), 2**14
-_PESSIMISM = 1.0
+# In units of the return's span.
+_FLOORS = (1.05, 1.15, 1.3, 1.6, 2.0, 2.6, 3.5, 5.0, 8.0)
+_ROWS = 2**16
+# Merit is gain to this power, per episode. What a step leaves behind is smaller, and so dearer to certify.
 _GREED = 2.0
-_KEPT = 0.6
+# Standard errors taken off a gain, since the search seeks out lucky estimates.
 _CAUTION = 0.5
-_MEM = 1.0
+_MAX_RATIO = 20.0
+_KEPT = 0.6
 
 
 class Forecast(NamedTuple):
     """What to expect of testing one step."""
 
     length: float  # times the direction's vector
-    floor: float
     gain: float
-    variance: float  # of a gain sample
-    growth: np.ndarray  # of log wealth an episode, at each stake
-    merit: float
-    error: float = 0.0  # the standard error of the gain
+    error: float  # the gain's standard error
+    merit: float = 0.0
+    floor: float = math.nan
+    variance: float = math.nan  # of a gain sample
+    growth: np.ndarray = np.zeros_like(wealth.STAKES)  # of log wealth an episode, at each stake
 
 
 def moved(current: Parameters, vector: np.ndarray) -> Parameters:
@@ -51,35 +51,6 @@ def _parts(current: Parameters, vector: np.ndarray) -> tuple[np.ndarray, np.ndar
     return change.reshape(current.theta.shape), log_scales if log_scales.size else np.zeros(len(current.theta))
 
 
-class Rehearsal:
-    """Past episodes with their actions drawn anew, on which a test can be tried out.
-
-    Gain samples scatter mostly through the hedge, whatever the env makes of the actions. Redrawing them
-    gives as many trials as are wanted, all on the current policy.
-    """
-
-    def __init__(self, schedule: Schedule, scored: Scored, values: np.ndarray) -> None:
-        steps = scored.sample.steps
-        mean_length = len(steps.times) / len(steps.lengths)
-        wanted = int(np.clip(_TRIAL_ROWS / mean_length, *_TRIAL_EPISODES))
-        recent = steps.last(min(wanted, len(steps.lengths)))
-        rows, copies = np.arange(-len(recent.times), 0), round(wanted / len(recent.lengths))
-        *parts, most = schedule.payments(recent, values[rows])
-        self.rows, self._lengths = np.tile(rows, copies), np.tile(recent.lengths, copies)
-        self._payments = Payments(*(np.tile(part, copies) for part in parts), most)
-        rng, shape = np.random.default_rng(len(steps.times)), (len(self.rows), steps.choices.shape[1])
-        if scored.logits is None:
-            self.choices = rng.standard_normal(shape)
-        else:
-            self.choices = np.eye(shape[1])[np.argmax(scored.logits[self.rows] + rng.gumbel(size=shape), axis=1)]
-
-    def scatter(self, ratios: Ratios, floor: float) -> tuple[float, np.ndarray]:
-        """The samples' variance, and the growth that it costs at each stake."""
-        samples = gain_samples(ratios, self._payments, self._lengths, floor)
-        cost = wealth.STAKES * samples.mean() / floor - wealth.log_growth(samples, floor).mean(axis=0)
-        return float(samples.var()), cost
-
-
 class Line:
     """Forecasts for steps of any length in one direction."""
 
@@ -92,27 +63,24 @@ class Line:
         direction: Direction,
         tolerance: float,
     ) -> None:
+        self._span, self._rehearsal, self._direction, self._tolerance = span, rehearsal, direction, tolerance
         sample, steps = scored.sample, scored.sample.steps
-        self._span, self._slope, self._tolerance, self._rehearsal = span, direction.slope, tolerance, rehearsal
-        episodes = min(max(_GAIN_ROWS * len(steps.lengths) // len(steps.times), 4*_TRIAL_EPISODES[0]), len(steps.lengths))
-        recent = steps.last(episodes)
-        rows = slice(-len(recent.times), None)
-        self._choices, self._times, self._weights = recent.choices, recent.times, sample.action_weights[rows]
-        size = sample.episode_weights[-episodes:].sum()
-        self._credits = scored.credits[direction.trace, rows] / size
-        change, self._log_scales = _parts(current, direction.vector)
-        unit = np.abs(change).max() or 1.0
-        self._change = (recent.features @ (change.T / unit).astype(np.float32)).astype(float) * unit
-        self._logits = None if scored.logits is None else scored.logits[rows].astype(float)
-        scores = row_dots(self._change, scored.scores[rows])
-        if self._log_scales.any():
-            scores += (self._choices**2 - 1) @ self._log_scales
-        self._scores, self._slope_error = scores, direction.error
-        self._starts, self._shares = recent.starts, sample.episode_weights[-episodes:] / size
-        self.fisher_norm = math.sqrt(scored.visits[rows] * self._weights @ scores**2 / size)
+        self._steps = steps = steps.last(max(_ROWS * len(steps.lengths) // len(steps.times), 2 * LEAST_TRIALS))
+        rows, shares = slice(-len(steps.times), None), sample.episode_weights[-len(steps.lengths) :]
+        self._weights, self._shares = sample.action_weights[rows], shares / shares.sum()
+        self._credits = scored.credits[direction.trace, rows] / shares.sum()
+        change, log_scales = _parts(current, direction.vector)
+        unit = np.abs(change).max() or 1.0  # keeps float32 in range
+        outputs = (steps.features @ (change.T / unit).astype(np.float32)).astype(float) * unit
+        self._move = Move(outputs, log_scales, None if scored.logits is None else scored.logits[rows])
+        self._rehearsed = self._move.at(rehearsal.rows)
+        self._scores = row_dots(outputs, scored.scores[rows])
+        if log_scales.any():
+            self._scores += (steps.choices**2 - 1) @ log_scales
+        self.fisher_norm = math.sqrt(scored.visits[rows] * self._weights @ self._scores**2 / shares.sum())
         self._floor_index = 3
 
-    def best(self, overshoot: float) -> Forecast:
+    def best(self) -> Forecast:
         forecasts = []
 
         def loss(log_length: float) -> float:
@@ -121,53 +89,48 @@ class Line:
             # Where nothing is promised, the way back to a promise is a shorter step.
             return -math.log(merit) if merit > 0 else 2_000 + log_length
 
-        minimize_scalar(loss, bounds=np.log([_SHORTEST, _LONGEST]), options={"xatol": 0.06})
-        best = max(forecasts, key=lambda each: each.merit)
-        # Going past the top of a parabola keeps this share of the gain. If more is lost, the test is the limit.
+        minimize_scalar(loss, bounds=np.log([_SHORTEST, _LONGEST]), options={"xatol": 0.1})
+        best, overshoot = max(forecasts, key=lambda each: each.merit), self._direction.overshoot
         for factor in (overshoot, (1 + overshoot) / 2) if overshoot > 1 and best.merit > 0 else ():
+            # Past the top of a parabola, this share of the gain is kept. If far more goes, the test is the limit.
             longer = self.forecast(factor * best.length)
             if longer.growth.max() > _KEPT * factor * (2 - factor) * best.growth.max():
                 return longer._replace(merit=best.merit)
         return best
 
+    @np.errstate(all="ignore")  # a step that overflows comes out with no merit
     def forecast(self, length: float) -> Forecast:
-        with np.errstate(all="ignore"):  # a step that overflows comes out with no merit
-            gain, error = self.gain(length)
-            if not gain > 0:
-                return Forecast(length, self._span, 0.0, 0.0, np.zeros(len(wealth.STAKES)), 0.0)
-            ratios = self._ratios(length, self._rehearsal.rows, self._rehearsal.choices)
-            best = self._trial(length, gain, ratios, self._floor_index)
-            # The best floor changes little from one length to the next, so climb from the last.
-            for way in (-1, 1):
-                start = self._floor_index
-                while 0 <= self._floor_index + way < len(_FLOORS):
-                    other = self._trial(length, gain, ratios, self._floor_index + way)
-                    if not other.merit > best.merit:
-                        break
-                    best, self._floor_index = other, self._floor_index + way
-                if self._floor_index != start:
-                    break
-        return best._replace(error=error)
+        gain, error = self._gain(length)
+        if not gain > 0:
+            return Forecast(length, gain, error)
+        trials = self._rehearsal.run(self._rehearsed.times(length))
 
-    def gain(self, length: float) -> tuple[float, float]:
-        """The slope's share, and what importance sampling adds to it.
+        def with_floor(index: int) -> Forecast:
+            floor = _FLOORS[index] * self._span
+            variance, growth = self._rehearsal.outcome(trials, floor, gain, self._tolerance)
+            merit = (gain / self._span) ** _GREED * growth.max()
+            return Forecast(length, gain, error, merit if merit > 0 else 0.0, floor, variance, growth)
+
+        # The best floor changes little from one length to the next, so climb from the last.
+        best, start = with_floor(self._floor_index), self._floor_index
+        for way in (1, -1):
+            while 0 <= self._floor_index + way < len(_FLOORS):
+                other = with_floor(self._floor_index + way)
+                if not other.merit > best.merit:
+                    break
+                best, self._floor_index = other, self._floor_index + way
+            if self._floor_index != start:
+                break
+        return best
+
+    def _gain(self, length: float) -> tuple[float, float]:
+        """The slope's part, plus the bend that importance sampling finds; and its standard error.
 
         Earlier actions' ratios are summed, not multiplied, so that a few huge weights cannot decide.
         """
-        excess = np.minimum(self._ratios(length, slice(None), self._choices).ratio, 20) - 1
-        bend = excess * (1 + sums_before(self._weights * excess, self._times, _MEM)) - length * self._scores
-        bends = np.add.reduceat(self._credits * bend, self._starts)
-        error = math.hypot(np.linalg.norm(bends - self._shares * bends.sum()), length * self._slope_error)
-        return length * self._slope + float(bends.sum()) - _CAUTION * error, error
-
-    def _ratios(self, length: float, rows: slice | np.ndarray, choices: np.ndarray) -> Ratios:
-        if self._logits is None:
-            return gaussian_ratios(length * self._change[rows], np.exp(length * self._log_scales), choices)
-        return softmax_ratios(self._logits[rows], length * self._change[rows], choices)
-
-    def _trial(self, length: float, gain: float, ratios: Ratios, floor_index: int) -> Forecast:
-        floor = _FLOORS[floor_index] * self._span
-        variance, cost = self._rehearsal.scatter(ratios, floor)
-        growth = np.log1p(wealth.STAKES * (gain + self._tolerance) / floor) - _PESSIMISM * cost
-        growth = np.nan_to_num(growth, nan=0.0)
-        return Forecast(length, floor, gain, variance, growth, (gain / self._span) ** _GREED * max(growth.max(), 0))
+        steps, direction = self._steps, self._direction
+        excess = np.minimum(self._move.times(length).ratios(steps.choices).ratio, _MAX_RATIO) - 1
+        bend = excess * (1 + sums_before(self._weights * excess, steps.times, 1.0)) - length * self._scores
+        bends = steps.episode_sums(self._credits * bend)
+        error = math.hypot(np.linalg.norm(bends - self._shares * bends.sum()), length * direction.error)
+        return length * direction.slope + float(bends.sum()) - _CAUTION * error, error

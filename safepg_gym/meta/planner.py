@@ -8,9 +8,10 @@ import numpy as np
 from safepg_gym.meta import slopes, value
 from safepg_gym.meta.certificate import Schedule
 from safepg_gym.meta.directions import directions
-from safepg_gym.meta.line_search import Forecast, Line, Rehearsal, moved
+from safepg_gym.meta.line_search import Forecast, Line, moved
 from safepg_gym.meta.pool import Pool
 from safepg_gym.meta.protocol import Parameters, Problem
+from safepg_gym.meta.rehearsal import Rehearsal
 from safepg_gym.meta.slopes import Gradients
 from safepg_gym.meta.steps import Steps
 from safepg_gym.meta.value import ValueFunction
@@ -76,7 +77,7 @@ class Planner:
         for direction in directions(self._problem, current, scored, gradients):
             if direction.slope > _SIGNIFICANCE * direction.error:
                 line = Line(self._schedule.span, current, scored, Rehearsal(self._schedule, scored, values), direction, self._tolerance)
-                if line.fisher_norm > 0 and (forecast := line.best(direction.overshoot)).merit > 0:
+                if line.fisher_norm > 0 and (forecast := line.best()).merit > 0:
                     options.append((direction, forecast))
         if not options:
             return self._gather(gradients, math.inf, known / 2)

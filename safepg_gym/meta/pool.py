@@ -18,7 +18,7 @@ _MAX_POLICIES = 5
 # Each older policy counts for this much of the one after it.
 _AGE_DECAY = 0.7
 # A state is reweighted for the actions that led to it; each step further back counts for this much.
-_STATE_MEMORY = 0.8
+_STATE_MEMORY = 0.95
 _MAX_WEIGHT = 4.0
 
 

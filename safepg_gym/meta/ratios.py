@@ -66,6 +66,32 @@ def scale_hedge(scale: float, choices: np.ndarray) -> tuple[np.ndarray, float]:
     return held - mean, max(1 / scale, at_cut) - mean
 
 
+class Move(NamedTuple):
+    """How a candidate differs from the current policy, at each step."""
+
+    change: np.ndarray  # (steps, outputs): of the logits, or of the mean in standard deviations
+    log_scales: np.ndarray  # (outputs,), the change of log std
+    logits: np.ndarray | None  # (steps, outputs), the current policy's; None for a Gaussian
+
+    def at(self, rows: np.ndarray) -> "Move":
+        return Move(self.change[rows], self.log_scales, None if self.logits is None else self.logits[rows])
+
+    def times(self, length: float) -> "Move":
+        return Move(length * self.change, length * self.log_scales, self.logits)
+
+    def ratios(self, choices: np.ndarray) -> Ratios:
+        if self.logits is None:
+            return gaussian_ratios(self.change, np.exp(self.log_scales), choices)
+        return softmax_ratios(self.logits, self.change, choices)
+
+    def draw(self, noise: np.ndarray, is_moved: np.ndarray) -> np.ndarray:
+        """Choices from normal or Gumbel noise: the candidate's where ``is_moved``, else the current policy's."""
+        if self.logits is None:
+            return noise + is_moved[:, None] * (self.change + np.expm1(self.log_scales) * noise)
+        scores = np.ascontiguousarray((self.logits + is_moved[:, None] * self.change + noise).T)
+        return (scores == scores.max(axis=0)).T.astype(float)
+
+
 def ratios(current: Parameters, candidate: Parameters, features: np.ndarray, choices: np.ndarray) -> Ratios:
     """As precise as ``features`` are: the test gives float64, the planner float32."""
 

@@ -13,7 +13,7 @@ from safepg_gym.meta.protocol import Parameters, Problem
 from safepg_gym.meta.ratios import log_softmax
 
 # The λ of generalised advantage estimation. The last trusts the value function least, and is noisiest.
-TRACES = (0.5, 0.8, 0.95, 1.0)
+TRACES = (0.0, 0.6, 0.9, 1.0)
 _MAX_GROUPS = 32
 _MAX_NUMBERS = 2**22
 _TOLERATED_BIAS = 0.03

@@ -19,6 +19,7 @@ from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.vec_env import VecNormalize
 
 from safepg_gym.agents.env_view import EnvView, layers, only_watches
+from safepg_gym.agents.normalization import observation_scaling
 from safepg_gym.rollouts.features import sample_observations
 from safepg_gym.rollouts.head import Head
 
@@ -57,10 +58,8 @@ def fingerprint(view: EnvView) -> dict[str, str]:
     facts: dict[str, Any] = {"made": [spec and spec.id, made_with(spec) if spec else {}, wrappers]}
     for wrapper in view.outer:
         if isinstance(wrapper, VecNormalize):
-            statistics = getattr(wrapper, "obs_rms", {})
-            parts = statistics.values() if isinstance(statistics, dict) else [statistics]
-            facts["normalizer"] = [[each.mean, each.var] for each in [*parts, wrapper.ret_rms]]
-            facts["scaling"] = [wrapper.norm_obs, wrapper.norm_reward, wrapper.clip_obs, wrapper.clip_reward]
+            rewards = [wrapper.ret_rms.var, wrapper.clip_reward] if wrapper.norm_reward else []
+            facts["normalizer"] = [observation_scaling(wrapper), rewards]
     if view.plant is not None:
         facts["plant"] = [view.plant, view.attribute(0, "horizon")]
     return _digests(facts | _attributes(view))
@@ -128,7 +127,7 @@ def differences(before: dict[str, str], after: dict[str, str]) -> set[str]:
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(_plain(value, depth=4).encode()).hexdigest()[:16]
+    return hashlib.sha256(_plain(value, depth=5).encode()).hexdigest()[:16]
 
 
 def _plain(value: Any, depth: int) -> str:

@@ -8,8 +8,20 @@ from stable_baselines3.common.vec_env import VecNormalize
 from safepg_gym import checks
 from safepg_gym.agents.env_view import EnvView, layers
 from safepg_gym.agents.wrapping import as_vec_env
+from safepg_gym.rollouts.features import Normalizer
 
 Env = TypeVar("Env")
+
+
+def observation_scaling(env: VecNormalize | None) -> dict[str | None, Normalizer]:
+    """A copy of how ``env`` scales each part of a Dict observation, or under None the whole of a Box."""
+    if env is None or not env.norm_obs:
+        return {}
+    parts: Any = env.obs_rms if isinstance(env.obs_rms, dict) else {None: env.obs_rms}
+    return {
+        key: Normalizer(each.mean.copy(), np.sqrt(each.var + env.epsilon), np.array(env.clip_obs))
+        for key, each in parts.items()
+    }
 
 
 def _normalizers(view: EnvView) -> list[Any]:

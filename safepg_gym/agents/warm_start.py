@@ -12,10 +12,12 @@ from stable_baselines3.common.distributions import CategoricalDistribution, Diag
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import nn
 
-from safepg_gym.rollouts.features import flatten, sample_observations
+from safepg_gym.agents.fingerprint import digest
+from safepg_gym.agents.normalization import observation_scaling
+from safepg_gym.rollouts.features import Normalizer, sample_observations
 from safepg_gym.rollouts.head import Head
 
 
@@ -24,7 +26,7 @@ class FrozenActor:
     """A copy of an SB3 policy, with the normalisation of its training. Saved files name this class."""
 
     policy: Any
-    normalizer: VecNormalize | None
+    scaling: dict[str | None, Normalizer]
 
     def predict(self, observations: Any, deterministic: bool) -> tuple[np.ndarray, Any]:
         return self.policy.predict(self._normalized(observations), deterministic=deterministic)
@@ -37,7 +39,27 @@ class FrozenActor:
             return self.policy.mlp_extractor.forward_actor(extracted).numpy()
 
     def _normalized(self, observations: Any) -> Any:
-        return self.normalizer.normalize_obs(observations) if self.normalizer else observations
+        if isinstance(observations, dict):
+            return observations | {key: scale(observations[key]) for key, scale in self.scaling.items()}
+        return self.scaling[None](observations) if self.scaling else observations
+
+
+def _missing_scaling(model: BaseAlgorithm, env: VecEnv) -> dict[str | None, Normalizer]:
+    """The normalisation that the model was trained under, unless ``env`` applies it."""
+    source, target = model.get_vec_normalize_env(), unwrap_vec_normalize(env)
+    # SB3's on-policy algorithms set this only under VecNormalize, and save it.
+    was_normalized = isinstance(model.policy, ActorCriticPolicy) and model._last_original_obs is not None
+    if was_normalized and source is None and target is None:
+        raise ValueError(
+            "The model was trained under VecNormalize, whose statistics are not in its file. "
+            "Pass env=VecNormalize.load(path, venv), with env.training = False."
+        )
+    expected, applied = observation_scaling(source), observation_scaling(target)
+    if expected and applied and digest(expected) != digest(applied):
+        raise ValueError(
+            "The env normalises observations otherwise than the model's. Pass the raw env instead."
+        )
+    return {} if applied else expected
 
 
 def _freeze(model: BaseAlgorithm, env: VecEnv) -> FrozenActor:
@@ -45,28 +67,8 @@ def _freeze(model: BaseAlgorithm, env: VecEnv) -> FrozenActor:
         raise ValueError(
             f"The model acts in {model.action_space}, the env in {env.action_space}. Use the model's own env."
         )
-    source, target = model.get_vec_normalize_env(), unwrap_vec_normalize(env)
-    if (
-        target is None
-        and source is None
-        and model._last_original_obs is not None
-        and isinstance(model.policy, ActorCriticPolicy)
-    ):
-        raise ValueError(
-            "The model was trained under VecNormalize, whose statistics are not in its file. "
-            "Pass env=VecNormalize.load(path, venv), with env.training = False."
-        )
-    normalizer = source if source and source.norm_obs and not (target and target.norm_obs) else None
-    if source and target and source.norm_obs and target.norm_obs:
-        space = target.observation_space
-        probe = sample_observations(space, 8)
-        before, now = (flatten(space, each.normalize_obs(probe)) for each in (source, target))
-        if not np.array_equal(before, now):
-            raise ValueError(
-                "The env normalises observations otherwise than the model's. Pass the raw env instead."
-            )
     # A copy, so that training the source further does not move our policy.
-    actor: FrozenActor = cloudpickle.loads(cloudpickle.dumps(FrozenActor(model.policy, normalizer)))
+    actor = FrozenActor(cloudpickle.loads(cloudpickle.dumps(model.policy)), _missing_scaling(model, env))
     actor.policy.cpu().set_training_mode(False)
     try:
         actor.predict(sample_observations(env.observation_space, 2), deterministic=True)
@@ -103,13 +105,8 @@ def actor_options(model: BaseAlgorithm, env: VecEnv) -> tuple[dict[str, Any], li
             "theta": np.column_stack([weights, intercept]),
         }, []
     # A plain network runs several times faster in NumPy.
-    if normalizer := actor.normalizer:
-        statistics: Any = normalizer.obs_rms
-        options["normalizer"] = (
-            statistics.mean,
-            np.sqrt(statistics.var + normalizer.epsilon),
-            normalizer.clip_obs,
-        )
+    if actor.scaling:
+        options["normalizer"] = tuple(actor.scaling[None])
     direct = np.zeros((len(weights), layers[0].in_features if layers else 0))
     options["theta"] = np.column_stack([direct, weights, intercept])
     options |= {"net_arch": [each.out_features for each in layers], "activation_fn": policy.activation_fn}
@@ -124,6 +121,10 @@ def controller_options(controller: Any, env: VecEnv, std: Any) -> dict[str, Any]
         )
     source = getattr(controller, "__self__", controller)  # `model.predict` means the model
     if isinstance(source, BaseAlgorithm):
+        if hasattr(source.policy, "lstm_actor"):
+            raise ValueError(
+                "A recurrent model has a memory, which a controller may not. Use a feed-forward one."
+            )
         controller = _freeze(source, env)
     elif not (callable(controller) or hasattr(controller, "predict")):
         raise ValueError(

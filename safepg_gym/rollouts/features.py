@@ -75,9 +75,12 @@ def relu(values: np.ndarray) -> np.ndarray:
 
 
 class Normalizer(NamedTuple):
-    mean: np.ndarray  # each (inputs, 1)
+    mean: np.ndarray
     std: np.ndarray
     limit: np.ndarray
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return np.clip((values - self.mean) / self.std, -self.limit, self.limit)
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ class FeatureMap:
     n_inputs: int
     bias: bool
     custom: Callable[[Any], Any] | None = None  # gives the inputs, in place of the flat observation
-    normalizer: Normalizer | None = None
+    normalizer: Normalizer | None = None  # of columns, (inputs, 1)
     layers: tuple[tuple[np.ndarray, np.ndarray], ...] = ()  # weights (units, inputs), offsets (units, 1)
     activation: Callable[[np.ndarray], np.ndarray] = np.tanh
     custom_bound: float = math.inf
@@ -132,8 +135,7 @@ class FeatureMap:
         else:
             inputs[...] = custom_features(self.custom, observations, out.shape[1], self.n_inputs).T
         if self.normalizer:
-            mean, std, limit = self.normalizer
-            np.clip((inputs - mean) / std, -limit, limit, out=inputs)
+            inputs[...] = self.normalizer(inputs)
         if self.layers:
             for weights, offsets in self.layers:
                 inputs = self.activation(weights.dot(inputs) + offsets)

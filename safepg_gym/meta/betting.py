@@ -20,6 +20,7 @@ from safepg_gym.meta.wealth import Wealth, level
 # A test is abandoned once it looks to need this many times its planned episodes, from here on.
 _PATIENCE = 4.0
 _LEAST_REQUEST = 4
+_GRACE = 100
 
 Summary = tuple[Steps, Parameters, np.ndarray | None]
 
@@ -71,6 +72,7 @@ class Betting(MetaOptimizer):
             self._planner.on_new_policy()
             self._current, self._fruitless, self._owed, self._idle = parameters, 0, 0, 0
         if self._candidate and not self._owed and self._is_futile():
+            self._planner.on_futile()
             self.interrupt()
         if not (self._candidate or self._owed):
             self._plan(parameters)
@@ -176,7 +178,7 @@ class Betting(MetaOptimizer):
 
     def _is_futile(self) -> bool:
         count = self._test.count
-        is_behind = count >= self._planned / 4 and self._episodes_left() > _PATIENCE * self._planned
+        is_behind = count >= max(self._planned / 4, _GRACE) and self._episodes_left() > _PATIENCE * self._planned
         return is_behind or count >= self._most
 
     def _next_look(self) -> int:

@@ -8,21 +8,21 @@ from scipy.optimize import minimize_scalar
 
 from safepg_gym.meta import wealth
 from safepg_gym.meta.directions import Direction
+from safepg_gym.meta.pool import state_weights
 from safepg_gym.meta.protocol import Parameters
 from safepg_gym.meta.ratios import Move, row_dots
 from safepg_gym.meta.rehearsal import LEAST_TRIALS, Rehearsal
 from safepg_gym.meta.slopes import Scored
-from safepg_gym.meta.steps import sums_before
 
 # In Fisher units: the root of the discounted sum, over an episode, of the squared moves of the mean.
-_SHORTEST, _LONGEST = 0.03, 2.5
+_SHORTEST = 0.03
 # In units of the return's span.
-_FLOORS = (1.05, 1.15, 1.3, 1.6, 2.0, 2.6, 3.5, 5.0, 8.0)
+_FLOORS = (1.03, 1.08, 1.15, 1.25, 1.4, 1.6, 2.0, 2.6, 3.5, 5.0, 8.0)
 _ROWS = 2**16
 # Merit is gain to this power, per episode. What a step leaves behind is smaller, and so dearer to certify.
-_GREED = 2.0
+_GREED = 1.4
 # Standard errors taken off a gain, since the search seeks out lucky estimates.
-_CAUTION = 0.5
+_CAUTION = 0.25
 _MAX_RATIO = 20.0
 _KEPT = 0.6
 
@@ -78,9 +78,9 @@ class Line:
         if log_scales.any():
             self._scores += (steps.choices**2 - 1) @ log_scales
         self.fisher_norm = math.sqrt(scored.visits[rows] * self._weights @ self._scores**2 / shares.sum())
-        self._floor_index = 3
+        self._floor_index = 4
 
-    def best(self) -> Forecast:
+    def best(self, longest: float) -> Forecast:
         forecasts = []
 
         def loss(log_length: float) -> float:
@@ -89,7 +89,7 @@ class Line:
             # Where nothing is promised, the way back to a promise is a shorter step.
             return -math.log(merit) if merit > 0 else 2_000 + log_length
 
-        minimize_scalar(loss, bounds=np.log([_SHORTEST, _LONGEST]), options={"xatol": 0.1})
+        minimize_scalar(loss, bounds=np.log([_SHORTEST, longest]), options={"xatol": 0.1})
         best, overshoot = max(forecasts, key=lambda each: each.merit), self._direction.overshoot
         for factor in (overshoot, (1 + overshoot) / 2) if overshoot > 1 and best.merit > 0 else ():
             # Past the top of a parabola, this share of the gain is kept. If far more goes, the test is the limit.
@@ -124,13 +124,11 @@ class Line:
         return best
 
     def _gain(self, length: float) -> tuple[float, float]:
-        """The slope's part, plus the bend that importance sampling finds; and its standard error.
-
-        Earlier actions' ratios are summed, not multiplied, so that a few huge weights cannot decide.
-        """
+        """The slope's part, plus the bend that importance sampling finds; and its standard error."""
         steps, direction = self._steps, self._direction
         excess = np.minimum(self._move.times(length).ratios(steps.choices).ratio, _MAX_RATIO) - 1
-        bend = excess * (1 + sums_before(self._weights * excess, steps.times, 1.0)) - length * self._scores
+        arrivals = state_weights(np.maximum(1 + self._weights * excess, 0.01), steps.times)
+        bend = excess * arrivals - length * self._scores
         bends = steps.episode_sums(self._credits * bend)
         error = math.hypot(np.linalg.norm(bends - self._shares * bends.sum()), length * direction.error)
         return length * direction.slope + float(bends.sum()) - _CAUTION * error, error

@@ -23,6 +23,7 @@ _SIGNIFICANCE = 2.0
 _PLANNING_WORTH = 2.0
 _MODEL_ERROR = 0.3
 _ERR = 1.0
+_REACH = (0.5, 2.2)
 
 
 class Candidate(NamedTuple):
@@ -55,6 +56,7 @@ class Planner:
         # What episodes of the current policy said of the gradient before they had to leave the pool.
         self._banked: Gradients | None = None
         self._fresh = 0  # episodes of the current policy in the pool
+        self._reach = self._tried = _REACH[1]  # the longest step allowed, and the last one tested
 
     def add(self, steps: Steps, policy: Parameters) -> None:
         self._pool.add(steps, policy)
@@ -62,6 +64,11 @@ class Planner:
 
     def on_new_policy(self) -> None:
         self._banked, self._fresh = None, 0
+        self._reach = min(self._reach * 1.25, _REACH[1])
+
+    def on_futile(self) -> None:
+        """Forecasts err most for long steps, so keep the next ones shorter."""
+        self._reach = max(0.6 * self._tried, _REACH[0])
 
     def plan(self, current: Parameters, threshold: float, most: int) -> Plan:
         """``threshold`` is the log wealth that a test must reach, in at most ``most`` episodes."""
@@ -77,17 +84,18 @@ class Planner:
         for direction in directions(self._problem, current, scored, gradients):
             if direction.slope > _SIGNIFICANCE * direction.error:
                 line = Line(self._schedule.span, current, scored, Rehearsal(self._schedule, scored, values), direction, self._tolerance)
-                if line.fisher_norm > 0 and (forecast := line.best()).merit > 0:
-                    options.append((direction, forecast))
+                if line.fisher_norm > 0 and (forecast := line.best(self._reach)).merit > 0:
+                    options.append((direction, forecast, line.fisher_norm))
         if not options:
             return self._gather(gradients, math.inf, known / 2)
-        direction, forecast = max(options, key=lambda option: option[1].merit)
+        direction, forecast, norm = max(options, key=lambda option: option[1].merit)
         episodes = threshold / forecast.growth.max()
         wanted = _PLANNING_WORTH * max(direction.noise_share, _ERR * (forecast.error / forecast.gain) ** 2) * episodes
-        DEBUG and print(f"known {known:.0f} fresh {self._fresh} trace {direction.trace} coord {direction.coordinate} z {direction.slope/direction.error:.1f} share {direction.noise_share:.2f} len {forecast.length*line.fisher_norm:.2f} om {direction.overshoot} k {forecast.floor/self._schedule.span:.2f} gain {forecast.gain:.3g} T {episodes:.0f}")
+        DEBUG and print(f"known {known:.0f} fresh {self._fresh} trace {direction.trace} coord {direction.coordinate} z {direction.slope/direction.error:.1f} share {direction.noise_share:.2f} len {forecast.length*norm:.2f} om {direction.overshoot} k {forecast.floor/self._schedule.span:.2f} gain {forecast.gain:.3g} T {episodes:.0f}")
         if episodes > 0.8 * most or known < wanted:
             more = math.sqrt(known * wanted) - known if episodes <= 0.8 * most else known
             return self._gather(gradients, episodes, float(np.clip(more, known / 3, known)))
+        self._tried = forecast.length * norm
         confidence = _confidence(forecast, direction.error, episodes)
         parameters = moved(current, forecast.length * direction.vector)
         return Plan(

@@ -19,7 +19,7 @@ _MAX_POLICIES = 5
 _AGE_DECAY = 0.7
 # A state is reweighted for the actions that led to it; each step further back counts for this much.
 _STATE_MEMORY = 0.95
-_MAX_WEIGHT = 4.0
+_MAX_WEIGHT = 5.0
 
 
 class Sample(NamedTuple):
@@ -110,6 +110,15 @@ def _capacity(steps: Steps) -> int:
     return min(MAX_STEPS, MAX_NUMBERS // _width(steps))
 
 
+def state_weights(ratios: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """How much likelier each state would be, given the ratios of the actions that led to it.
+
+    Decayed, capped and normalised at each time, so that a few huge products cannot decide.
+    """
+    weights = np.minimum(np.exp(sums_before(np.log(ratios), times, _STATE_MEMORY)), _MAX_WEIGHT) + 1e-30
+    return weights * (np.bincount(times) / np.bincount(times, weights))[times]
+
+
 def _restate(
     sample: Sample, first: int, end: int, policy: Parameters, current: Parameters, trust: float
 ) -> None:
@@ -118,7 +127,7 @@ def _restate(
     features, choices, times = sample.steps.features[rows], sample.steps.choices[rows], sample.steps.times[rows]
     with np.errstate(all="ignore"):  # weights that were set by hand may be far from the old ones
         actions = np.clip(np.nan_to_num(ratios(policy, current, features, choices).ratio), 1e-9, _MAX_WEIGHT)
-    states = np.minimum(np.exp(sums_before(np.log(actions), times, _STATE_MEMORY)), _MAX_WEIGHT)
+    states = state_weights(actions, times)
     both = actions * states
     trust *= both.mean() ** 2 / np.mean(both**2)
     sample.action_weights[rows] = actions

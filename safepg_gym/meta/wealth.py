@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 # The shares of wealth that a sample at the floor would cost. All are below 1, so wealth stays positive.
-STAKES = np.concatenate([np.geomspace(0.002, 0.4, 14), [0.5, 0.6, 0.7, 0.8, 0.9, 0.97]])
+STAKES = np.concatenate([np.geomspace(0.002, 0.4, 14), [0.5, 0.6, 0.7, 0.8, 0.9, 0.99]])
 
 
 def level(delta: float, abandoned: int) -> float:

@@ -144,7 +144,7 @@ def draw_curves(axes: Axes, results: dict[type, list[Run]], steps: int) -> None:
     axes.fill_between(grid, 0, 0.025, where=ahead, label="PPO is ahead of SafeAdaptivePG", **strip)
     axes.margins(x=0, y=0.08)
     axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.set(xlabel="Steps", ylabel="Discounted return (median and range of seeds)")
+    axes.set(xlabel="Steps", ylabel="Discounted return: median, range")
 
 
 def draw_worse_updates(axes: Axes, rows: list[dict[str, Any]]) -> None:
@@ -152,7 +152,7 @@ def draw_worse_updates(axes: Axes, rows: list[dict[str, Any]]) -> None:
     bars = axes.barh([row["algorithm"] for row in rows], shares, color=list(ALGORITHMS.values()))
     axes.bar_label(bars, [f"{row['worse']} of {row['judged']}" for row in rows], padding=3)
     axes.xaxis.set_major_formatter("{x:.0%}")
-    axes.set(xlim=(0, 1.4 * max(*shares, 0.1)), title="Judged updates that made the policy worse")
+    axes.set(xlim=(0, 1), xlabel="Share of the updates judged", title="Updates that made it worse")
     axes.invert_yaxis()
 
 

@@ -169,6 +169,16 @@ def test_a_users_own_callback_cannot_use_the_training_env_either(kind, use, clos
     assert {len(episode.rewards) for episode in seen(model.learn(80))} == {20}
 
 
+def test_a_callback_may_read_the_training_env_but_not_reset_it_through_a_worker(closed):
+    model, steps = recording(closed(BATCHES["subproc"](tagged, 1))), []
+    model.learn(
+        3, lambda names, _: steps.extend(names["env"].env_method("get_wrapper_attr", "steps")) or True
+    )
+    assert steps == [1, 2, 3]
+    with pytest.raises(ValueError, match="an env of its own"):
+        model.learn(3, lambda names, _: names["env"].env_method("reset"))
+
+
 def test_a_callback_may_evaluate_on_a_copy_of_the_training_env():
     env, scores = Monitor(tagged()), []
 
@@ -188,8 +198,9 @@ def test_a_callback_may_evaluate_on_a_copy_of_the_training_env():
         lambda model: model.set_env(tagged()),
         lambda model: model.learn(10),
         lambda model: model.get_env().set_attr("lengths", (2,)),
+        lambda model: model.get_env().env_method("set_wrapper_attr", "lengths", (2,)),
     ],
-    ids=["setting", "set_env", "learn", "set_attr"],
+    ids=["setting", "set_env", "learn", "set_attr", "env_method"],
 )
 def test_the_task_cannot_change_under_a_running_call(change):
     model = recording(tagged())

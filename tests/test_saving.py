@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.env_util import make_vec_env
 from toy_envs import BATCHES, Sabotaged, raising, recorder, recording, same_episodes, seen, tagged
 
 from safepg_gym import SafeAdaptivePG
@@ -95,11 +96,77 @@ def test_loading_with_another_task_abandons_the_evidence():
     assert reloaded(model, tagged((1, 3))).abandoned == [4]
 
 
+def status(model):
+    return model._learner.meta.status()
+
+
+def in_mid_test(env, **keywords):
+    """The default method, after an update, with part of the evidence for the next."""
+    model = SafeAdaptivePG(env=env, seed=0, **keywords)
+    while not (model.history and 0.2 < status(model).evidence < 1):
+        assert model.learn(total_episodes=3, reset_num_timesteps=False).num_episodes < 5_000
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "keywords"),
+    [
+        (lambda: "LQG1D-v0", {}),
+        (
+            lambda: "LQG1D-v0",
+            {"policy_kwargs": {"learn_std": True}, "meta_optimizer_kwargs": {"tolerance": 0.01}},
+        ),
+        (lambda: make_vec_env("CartPole-v1", 3), {"policy": "MlpPolicy"}),
+    ],
+    ids=["compiled", "learn_std", "stepping"],
+)
+def test_a_running_test_goes_on_from_a_file_as_if_never_saved(make, keywords):
+    model = in_mid_test(make(), **keywords)
+    updates, loaded = len(model.history), reloaded(model, make())
+    assert (status(loaded), loaded.abandoned) == (status(model), model.abandoned)
+    for each in (model, loaded):
+        while len(each.history) == updates:
+            assert each.learn(total_episodes=50, reset_num_timesteps=False).num_episodes < 10_000
+    assert (as_lists(loaded.history), loaded.abandoned) == (as_lists(model.history), model.abandoned)
+
+
+def assert_one_more_abandoned(model, before):
+    assert (len(model.abandoned), status(model).evidence) == (before + 1, 0)
+    assert status(model).level == pytest.approx(model.delta / ((before + 2) * (before + 3)))
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"gamma": 0.8},
+        {"horizon": 10},
+        {"reward_range": (-5, 0)},
+        {"meta_optimizer_kwargs": {"tolerance": 0.1}},
+        {"env": gym.make("LQG1D-v0", A=0.9)},
+    ],
+    ids=lambda keywords: next(iter(keywords)),
+)
+def test_a_test_dropped_at_load_is_paid_for_once_and_for_good(keywords):
+    model = in_mid_test("LQG1D-v0")
+    loaded = reloaded(model, **{"env": "LQG1D-v0"} | keywords)
+    for each in (loaded, reloaded(loaded)):
+        assert_one_more_abandoned(each, len(model.abandoned))
+    assert loaded.learn(total_episodes=200).num_episodes == 200
+
+
+def test_a_test_cut_in_mid_episode_is_paid_for():
+    model, files = in_mid_test("LQG1D-v0"), []
+    before = len(model.abandoned)
+    model.learn(20, lambda *_: files.append(saved(model)))  # None stops it
+    for each in (model, reloaded(model), SafeAdaptivePG.load(io.BytesIO(files[0]))):
+        assert_one_more_abandoned(each, before)
+
+
 def test_a_smaller_delta_governs_from_then_on_and_the_larger_holds_for_the_run():
     model = SafeAdaptivePG("LQG1D-v0", delta=0.2, seed=0).learn(20_000)
     loaded = reloaded(model, "LQG1D-v0", delta=0.01)
     assert (loaded.delta, loaded.guarantee.delta) == (0.01, 0.2)
-    assert loaded._learner.meta.status().level == pytest.approx(model._learner.meta.status().level / 20)
+    assert status(loaded).level == pytest.approx(status(model).level / 20)
     assert "new updates are held to delta=0.01" in str(reloaded(loaded).guarantee)
     assert reloaded(model, delta=0.5).guarantee.delta == 0.5
     assert reloaded(SafeAdaptivePG("LQG1D-v0", delta=0.2), delta=0.01).guarantee.delta == 0.01

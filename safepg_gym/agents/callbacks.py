@@ -1,5 +1,6 @@
 """SB3 callbacks with SB3's timing, and the guard that keeps them off the training env."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +16,8 @@ _SHARED_ENV = (
     "A callback uses the training env, which would disturb the episodes under way. "
     "Give it an env of its own, or use the env between learn() calls."
 )
-_GUARDED = ("reset", "step", "step_async", "set_attr")
+_DISTURBING = ("reset", "step", "step_async", "set_attr", "set_wrapper_attr")
+_RELAYS = ("env_method", "call")  # they call the method that their first argument names
 
 
 class StoppedByCallback(Exception):
@@ -65,12 +67,11 @@ class CallbackBridge:
         """Refuse any use of the training env from within a callback, before it does harm."""
         guarded = [
             (target, name, vars(target).get(name))
-            for target in self._targets
-            for name in _GUARDED
-            if hasattr(target, name)
+            for target, name in itertools.product(self._targets, _DISTURBING + _RELAYS)
+            if callable(getattr(target, name, None))
         ]
         for target, name, _ in guarded:
-            setattr(target, name, _Guard(getattr(target, name), self))
+            setattr(target, name, _Guard(getattr(target, name), name in _RELAYS, self))
         try:
             yield
         finally:
@@ -82,13 +83,13 @@ class CallbackBridge:
 
 
 class _Guard:
-    __slots__ = ("_bridge", "_method")
+    __slots__ = ("_bridge", "_is_relay", "_method")
 
-    def __init__(self, method: Any, bridge: CallbackBridge) -> None:
-        self._method, self._bridge = method, bridge
+    def __init__(self, method: Any, is_relay: bool, bridge: CallbackBridge) -> None:
+        self._method, self._is_relay, self._bridge = method, is_relay, bridge
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._bridge.is_in_callback:
+        if self._bridge.is_in_callback and (not self._is_relay or (args and args[0] in _DISTURBING)):
             raise ValueError(_SHARED_ENV)
         return self._method(*args, **kwargs)
 

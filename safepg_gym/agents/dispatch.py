@@ -59,15 +59,11 @@ def make_collector(
 def _as_made(view: EnvView) -> gym.Env | None:
     """The env that the user gave, if ``gym.make`` alone has wrapped it and no method was replaced."""
     env = view.env
-    if not isinstance(env, SingleEnv) or not all(
-        is_from_gym_make(type(each)) for each in layers(env.given)[:-1]
-    ):
+    if not isinstance(env, SingleEnv):
         return None
-    return (
-        None
-        if _is_patched(env, *layers(env.envs[0])) or env.given not in layers(env.envs[0])[:2]
-        else env.given
-    )
+    stack = layers(env.envs[0])  # our Monitor, then what was given
+    is_plain = all(is_from_gym_make(type(each)) for each in layers(env.given)[:-1])
+    return env.given if is_plain and env.given in stack[:2] and not _is_patched(env, *stack) else None
 
 
 def _is_patched(*objects: object) -> bool:

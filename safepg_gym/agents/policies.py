@@ -20,13 +20,13 @@ from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 
 from safepg_gym import checks
+from safepg_gym.agents import policy_checks
 from safepg_gym.meta.protocol import Parameters
 from safepg_gym.rollouts import features as feature_maps
-from safepg_gym.rollouts.features import FeatureMap, Normalizer, sample_observations, select
+from safepg_gym.rollouts.features import FeatureMap, Normalizer, select
 from safepg_gym.rollouts.head import Head
 
 MAX_FEATURES = 4_096
-MAX_OUTPUTS = 1_024
 
 
 class LinearPolicy(BasePolicy):
@@ -59,7 +59,7 @@ class LinearPolicy(BasePolicy):
     ) -> None:
         self._given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__(observation_space, action_space)
-        n_outputs = _count_outputs(action_space)
+        n_outputs = policy_checks.count_outputs(action_space)
         self.learn_std, self.has_bias = checks.flag("learn_std", learn_std), checks.flag("bias", bias)
         self.feature_bound = (
             math.inf if feature_bound is None else checks.number("feature_bound", feature_bound)
@@ -67,7 +67,7 @@ class LinearPolicy(BasePolicy):
         if not (isinstance(activation_fn, type) and issubclass(activation_fn, nn.Module)):
             raise ValueError(f"activation_fn must be a class such as torch.nn.Tanh, got {activation_fn!r}.")
         self._activation_fn = activation_fn
-        self.n_inputs = _count_inputs(observation_space, features)
+        self.n_inputs = policy_checks.count_inputs(observation_space, features)
         widths = self._widths(net_arch)
         n_features = self.n_inputs + sum(widths[-1:]) + self.has_bias
         if n_features > MAX_FEATURES:
@@ -83,13 +83,11 @@ class LinearPolicy(BasePolicy):
             else np.full((2, self.n_inputs), np.inf)
         )
         self.hidden = nn.ParameterList(map(_frozen, _random_layers(network_rng, box[0], box[1], widths)))
-        self.theta = _frozen(
-            np.zeros((n_outputs, n_features))
-            if theta is None
-            else _checked_theta(theta, n_outputs, n_features)
-        )
+        self.theta = _frozen(policy_checks.checked_theta(theta, n_outputs, n_features))
         if isinstance(action_space, spaces.Box):
-            self.register_buffer("std", torch.from_numpy(_checked_std(action_space, std, log_std_init)))
+            self.register_buffer(
+                "std", torch.from_numpy(policy_checks.checked_std(action_space, std, log_std_init))
+            )
         elif std is not None or learn_std or controller is not None:
             raise ValueError(
                 "std, learn_std and a controller need Box actions, and these are Discrete. Leave them out."
@@ -268,59 +266,3 @@ def _random_layers(
 
 
 GAIN, OFFSET = 1.5, 0.5
-
-
-def _count_outputs(space: spaces.Space) -> int:
-    if isinstance(space, spaces.Discrete):
-        size = int(space.n)
-    elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating) and space.is_bounded():
-        size = space.low.size
-    else:
-        raise ValueError(
-            f"The action space {space} is not supported. Wrap the env so that it takes a Discrete action, "
-            "or a Box of floats with finite bounds."
-        )
-    return checks.count("The number of actions or action dimensions", size, most=MAX_OUTPUTS)
-
-
-def _count_inputs(space: spaces.Space, features: Callable[[Any], Any] | None) -> int:
-    if features is None:
-        return sum(spaces.flatdim(leaf) for leaf, _ in feature_maps.leaves(space))
-    if not callable(features):
-        raise ValueError(f"features must be a function of a batch of observations, got {features!r}.")
-    with np.errstate(all="ignore"):
-        return feature_maps.custom_features(features, sample_observations(space, 7), 7).shape[1]
-
-
-def _finite_array(name: str, value: Any) -> np.ndarray:
-    try:
-        array = np.array(value, dtype=float)
-    except (TypeError, ValueError):
-        array = np.array(np.nan)
-    if not np.isfinite(array).all():
-        raise ValueError(f"{name} must hold finite numbers, got {value!r}.")
-    return array
-
-
-def _checked_theta(theta: Any, n_outputs: int, n_features: int) -> np.ndarray:
-    weights = np.atleast_2d(_finite_array("theta", theta))
-    if weights.shape != (n_outputs, n_features):
-        raise ValueError(
-            f"theta must have shape ({n_outputs}, {n_features}), got {np.shape(theta)}. It has a row for "
-            "each output and a column for each feature, the intercept last unless bias=False."
-        )
-    return weights
-
-
-def _checked_std(space: spaces.Box, std: Any, log_std: float | None) -> np.ndarray:
-    if log_std is not None:
-        if std is not None:
-            raise ValueError("std and log_std_init set the same thing. Give one of them.")
-        std = np.exp(_finite_array("log_std_init", log_std))
-    values = (space.high.astype(float) - space.low) / 4 if std is None else _finite_array("std", std)
-    if values.size not in (1, space.low.size) or (values <= 0).any():
-        raise ValueError(
-            f"std (sigma) must be one positive number, or one for each of the {space.low.size} action "
-            f"dimensions, got {values.tolist()}. Learning needs some exploration noise."
-        )
-    return np.resize(values, space.low.size)

@@ -58,6 +58,14 @@ def test_verbose_decides_whether_anything_is_printed(verbose, capsys):
     assert "ep_rew_mean" in printed if verbose else printed == ""
 
 
+def test_short_silent_calls_share_one_log_folder(capsys):
+    model = recording(tagged())
+    assert len({model.learn(3).logger.dir for _ in range(3)}) == 1
+    model.verbose = 1
+    model.learn(30)
+    assert "ep_rew_mean" in capsys.readouterr().out
+
+
 def test_log_interval_counts_batches(tmp_path):
     table = logged(recording(tagged()), tmp_path, 150, log_interval=2)
     assert table["time/total_timesteps"].tolist() == [60, 120]

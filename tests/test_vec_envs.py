@@ -11,7 +11,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TransformR
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
-from toy_envs import BATCHES, recording, same_episodes, seen, tagged
+from toy_envs import BATCHES, raising, recording, same_episodes, seen, tagged
 
 from safepg_gym import SafeAdaptivePG, freeze_normalizer
 
@@ -50,6 +50,18 @@ def test_workers_whose_wrappers_hold_a_lambda_train(kind, closed):
     env = closed(BATCHES[kind](lambda: TransformReward(lqg(), lambda _: 0.5), 2))
     model = recording(env, reward_range=(0, 1)).learn(total_episodes=2)
     assert [episode.rewards.sum() for episode in seen(model)] == [10, 10]
+
+
+def test_workers_left_in_mid_step_by_ctrl_c_must_be_replaced(closed, monkeypatch):
+    env = closed(BATCHES["subproc"](tagged, 2))
+    model = recording(env)
+    monkeypatch.setattr(env, "step_wait", raising(KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(30)
+    with pytest.raises(ValueError, match="Make a new one"):
+        model.learn(30)
+    model.set_env(closed(BATCHES["subproc"](tagged, 2)))
+    assert len(seen(model.learn(30))) == 10
 
 
 def test_workers_find_the_env_without_an_import_of_the_package():

@@ -298,7 +298,10 @@ class SafeAdaptivePG(BaseAlgorithm):
         self.ep_success_buffer = deque(self.ep_success_buffer or (), self._stats_window_size)
         self._num_timesteps_at_start = self.num_timesteps
         self._total_timesteps = self.num_timesteps + steps  # infinite with no budget
-        if not self._custom_logger:
+        # Each new logger makes a temporary folder, so a silent one is kept from call to call.
+        was_silent = hasattr(self, "_logger") and not self.logger.output_formats
+        stays_silent = was_silent and not self.verbose and self.tensorboard_log is None
+        if not (self._custom_logger or stays_silent):
             self._logger = utils.configure_logger(
                 self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps
             )

@@ -78,6 +78,11 @@ class EnvView:
         self.base = base
         self.local: list[gym.Env] = getattr(base, "envs", [])  # the envs that live in this process
         self.has_workers = hasattr(base, "processes")
+        if self.has_workers and getattr(base, "waiting", False):
+            raise ValueError(
+                "This SubprocVecEnv was interrupted in mid-step, and its workers' answers are out of order. "
+                "Make a new one, and pass it to set_env."
+            )
         self._values: dict[str, list[Any] | None] = {}
 
     def values(self, name: str) -> list[Any] | None:

@@ -164,9 +164,8 @@ def _stop_reason(cause: str, updates: int, status: Status) -> str:
     needed = status.episodes_needed
     outlook = "No estimate yet of the episodes that one needs: no gain has shown so far."
     if needed is not None and needed < np.inf:
-        outlook = (
-            f"One needs about {needed:,.0f} episodes; the evidence so far ({status.evidence:.0%}) is kept."
-        )
+        kept = f"; the evidence so far ({status.evidence:.0%}) is kept" if status.evidence else ""
+        outlook = f"One needs about {needed:,.0f} episodes{kept}."
     return f"Stopped with no update: {cause}. {outlook}"
 
 

@@ -17,6 +17,7 @@ from safepg_gym.files import replacing
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "safepg_format"
+_RUN_MEMBER = "run.pkl"
 
 File = str | Path | io.BufferedIOBase
 
@@ -24,7 +25,9 @@ File = str | Path | io.BufferedIOBase
 def write(path: File, data: dict[str, Any], run: dict[str, Any], weights: dict[str, Any]) -> None:
     """``data`` is the model's attributes, as SB3 saves them. ``run`` is kept as one pickle, types and all."""
     contents = io.BytesIO()
-    save_to_zip_file(contents, {_VERSION_KEY: FORMAT_VERSION, "run": cloudpickle.dumps(run), **data}, weights)
+    save_to_zip_file(contents, {_VERSION_KEY: FORMAT_VERSION, **data}, weights)
+    with zipfile.ZipFile(contents, "a") as archive:
+        archive.writestr(_RUN_MEMBER, cloudpickle.dumps(run))
     if isinstance(path, str | Path):
         with replacing(Path(path) if Path(path).suffix else Path(f"{path}.zip")) as draft:
             draft.write_bytes(contents.getbuffer())
@@ -39,17 +42,37 @@ def read(path: File, replacements: dict[str, Any], print_system_info: bool) -> t
         contents = io.BytesIO(Path(name).read_bytes())
     else:
         contents = io.BytesIO(open_path(path, "r").read())
+    _check(path, contents)
+    try:
+        with warnings.catch_warnings():
+            # SB3 would only warn, and go on without the entry.
+            warnings.filterwarnings("error", "Could not deserialize")
+            data, weights, _ = load_from_zip_file(contents, True, replacements, "cpu", 0, print_system_info)
+        run = pickle.loads(zipfile.ZipFile(contents).read(_RUN_MEMBER))
+    except (UserWarning, AttributeError, ImportError, pickle.UnpicklingError) as error:
+        raise ValueError(
+            f"{path} holds an object that cannot be restored here ({error}). Make its module importable, "
+            "or pass custom_objects={'policy_kwargs': ...}."
+        ) from error
+    assert data is not None
+    del data[_VERSION_KEY]
+    return data, run, weights
+
+
+def _check(path: File, contents: io.BytesIO) -> None:
+    """Refuse a damaged, foreign or newer file before anything in it is unpickled."""
     try:
         with zipfile.ZipFile(contents) as archive:
-            saved = json.loads(archive.read("data"))
             if broken := archive.testzip():
                 raise zipfile.BadZipFile(f"{broken} fails its checksum")
-            archive.getinfo("policy.pth")
-    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, NotImplementedError) as error:
+            version = json.loads(archive.read("data")).get(_VERSION_KEY)
+            if version == FORMAT_VERSION and not {"policy.pth", _RUN_MEMBER} <= set(archive.namelist()):
+                raise zipfile.BadZipFile("a part is missing")
+    # A flipped bit in a header can also read as encryption, a strange compression or a bad offset.
+    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, RuntimeError, OSError) as error:
         raise ValueError(
             f"{path} is damaged or is not a model file ({error}). Load another checkpoint."
         ) from error
-    version = saved.get(_VERSION_KEY)
     if not isinstance(version, int):
         raise ValueError(
             f"{path} was not saved by SafeAdaptivePG. Load it with its own class, then use from_model."
@@ -59,20 +82,6 @@ def read(path: File, replacements: dict[str, Any], print_system_info: bool) -> t
             f"{path} has format version {version}, newer than this release's {FORMAT_VERSION}. "
             "Upgrade safepg_gym."
         )
-    try:
-        with warnings.catch_warnings():
-            # SB3 would only warn, and go on without the entry.
-            warnings.filterwarnings("error", "Could not deserialize")
-            data, weights, _ = load_from_zip_file(contents, True, replacements, "cpu", 0, print_system_info)
-        assert data is not None
-        run = pickle.loads(data.pop("run"))
-    except (UserWarning, AttributeError, ImportError, pickle.UnpicklingError) as error:
-        raise ValueError(
-            f"{path} holds an object that cannot be restored here ({error}). Make its module importable, "
-            "or pass custom_objects={'policy_kwargs': ...}."
-        ) from error
-    del data[_VERSION_KEY]
-    return data, run, weights
 
 
 def require_as_saved(policy_kwargs: dict[str, Any], saved: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from safepg_gym.agents import dispatch, run
 from safepg_gym.envs.lqg import LQGEnv
 from safepg_gym.rollouts.compiled import CompiledCollector, simulate
 from safepg_gym.rollouts.parallel import ParallelCollector
-from safepg_gym.rollouts.stepping import ManyEnvCollector, SingleEnvCollector
+from safepg_gym.rollouts.stepping import ManyEnvCollector, SingleEnvCollector, VectorisedCollector
 
 lqg = partial(gym.make, "LQG1D-v0")
 
@@ -44,7 +44,8 @@ def chosen(monkeypatch):
         (lqg, {"policy_kwargs": {"features": np.tanh}}, {}, SingleEnvCollector),
         (lambda: Monitor(lqg()), {}, {}, SingleEnvCollector),
         (lambda: DummyVecEnv([lqg]), {}, {}, SingleEnvCollector),
-        (lambda: "CartPole-v1", {}, {}, ManyEnvCollector),
+        (lambda: "CartPole-v1", {}, {}, VectorisedCollector),
+        (lambda: gym.make_vec("CartPole-v1", 2), {}, {}, ManyEnvCollector),
         (lambda: "CartPole-v1", {}, {"callback": lambda *_: True}, SingleEnvCollector),
         (lambda: gym.make("CartPole-v1"), {}, {}, SingleEnvCollector),
         (lambda: gym.make("CartPole-v1"), {"n_jobs": 1}, {}, ParallelCollector),

@@ -17,10 +17,10 @@ from safepg_gym.envs.lqg import LQGEnv
 from safepg_gym.meta.protocol import Problem
 from safepg_gym.rollouts.collector import Collector, Meter
 from safepg_gym.rollouts.compiled import CompiledCollector
-from safepg_gym.rollouts.drivers import Driver, VecEnvDriver, VectorEnvDriver
+from safepg_gym.rollouts.drivers import Driver, VecEnvDriver
 from safepg_gym.rollouts.head import Head
 from safepg_gym.rollouts.parallel import ParallelCollector
-from safepg_gym.rollouts.stepping import ManyEnvCollector, SingleEnvCollector
+from safepg_gym.rollouts.stepping import ManyEnvCollector, SingleEnvCollector, VectorisedCollector
 from safepg_gym.rollouts.stream import Hooks
 
 # Copies of an env made through its vector entry point. More are faster, but waste episodes at each update.
@@ -37,8 +37,6 @@ def make_collector(
     hooks: Hooks,
 ) -> Collector:
     common = (head, problem, meter, seed)
-    env = view.env
-    driver: Driver = env.driver if isinstance(env, VectorEnvAdapter) else VecEnvDriver(env)
     if hooks.on_step:
         if n_jobs not in (None, 1):
             warnings.warn(
@@ -50,9 +48,10 @@ def make_collector(
     elif n_jobs is not None and (n_jobs != 1 or _is_shippable(view)):
         return ParallelCollector(*common, shippable_env(view), n_jobs)
     elif vector_env := _vectorised(view):
-        driver = VectorEnvDriver(vector_env)
+        return VectorisedCollector(*common, vector_env, hooks)
     if view.has_workers:
         seed_workers(view.base, seed)
+    driver: Driver = view.env.driver if isinstance(view.env, VectorEnvAdapter) else VecEnvDriver(view.env)
     return (SingleEnvCollector if driver.num_envs == 1 else ManyEnvCollector)(*common, driver, hooks)
 
 
@@ -79,9 +78,10 @@ def _vectorised(view: EnvView) -> gym.vector.VectorEnv | None:
     env, spec = view.env, view.specs[0]
     if not (isinstance(env, SingleEnv) and env.made_from and spec.vector_entry_point and _as_made(view)):
         return None
-    fresh = EnvView(SingleEnv(gym.make(env.made_from), None))
-    limits = [each.values("_max_episode_steps") for each in (view, fresh)]
-    is_edited = limits[0] != limits[1] or differences(fingerprint(view), fingerprint(fresh))
+    with gym.make(env.made_from) as twin:
+        fresh = EnvView(SingleEnv(twin, None))
+        limits = [each.values("_max_episode_steps") for each in (view, fresh)]
+        is_edited = limits[0] != limits[1] or differences(fingerprint(view), fingerprint(fresh))
     return None if is_edited else gym.make_vec(env.made_from, _VECTOR_ENVS)
 
 

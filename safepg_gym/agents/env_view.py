@@ -9,7 +9,7 @@ import gymnasium as gym
 from gymnasium.vector import VectorWrapper
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
-from safepg_gym.agents.workers import let_specs_travel
+from safepg_gym.agents.workers import let_specs_travel, require_in_step
 from safepg_gym.agents.wrapping import VectorEnvAdapter
 
 # Wrappers go by the name of the library class that defines their stepping, since RL Zoo swaps in subclasses.
@@ -78,11 +78,8 @@ class EnvView:
         self.base = base
         self.local: list[gym.Env] = getattr(base, "envs", [])  # the envs that live in this process
         self.has_workers = hasattr(base, "processes")
-        if self.has_workers and getattr(base, "waiting", False):
-            raise ValueError(
-                "This SubprocVecEnv was interrupted in mid-step, and its workers' answers are out of order. "
-                "Make a new one, and pass it to set_env."
-            )
+        if self.has_workers:
+            require_in_step(base)
         self._values: dict[str, list[Any] | None] = {}
 
     def values(self, name: str) -> list[Any] | None:

@@ -15,6 +15,14 @@ from safepg_gym.rollouts.seeding import seed_globals
 _MAILBOX = "_safepg_mailbox"
 
 
+def require_in_step(env: Any) -> None:
+    """An unread answer would be taken for the next one. ``AsyncVectorEnv`` checks this by itself."""
+    if not isinstance(env, AsyncVectorEnv) and (env.waiting or any(pipe.poll() for pipe in env.remotes)):
+        raise ValueError(
+            "This SubprocVecEnv was closed or interrupted in mid-step. Make a new one and call set_env."
+        )
+
+
 def seed_workers(env: Any, seed: np.random.SeedSequence) -> None:
     """Forked workers inherit one state of NumPy's global generator, so envs that use it repeat each other."""
     seeds = np.random.SeedSequence(seed.generate_state(4)).spawn(env.num_envs)

@@ -1,14 +1,15 @@
-"""Collectors that step the very env that they were given."""
+"""Collectors that step envs from this process."""
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from safepg_gym.meta.protocol import Parameters, Problem
 from safepg_gym.rollouts.collector import Collector, Meter, Reducer, Tally
-from safepg_gym.rollouts.drivers import Driver
+from safepg_gym.rollouts.drivers import Driver, VectorEnvDriver
 from safepg_gym.rollouts.head import Head
 from safepg_gym.rollouts.seeding import seed_globals
 from safepg_gym.rollouts.stream import EpisodeStream, Hooks
@@ -91,3 +92,22 @@ class ManyEnvCollector(Collector):
     @property
     def has_episodes_under_way(self) -> bool:
         return not self._stream.is_empty
+
+
+class VectorisedCollector(ManyEnvCollector):
+    """Steps a vector env that was made for this one call."""
+
+    def __init__(
+        self,
+        head: Head,
+        problem: Problem,
+        meter: Meter,
+        seed: np.random.SeedSequence,
+        env: VectorEnv,
+        hooks: Hooks,
+    ) -> None:
+        super().__init__(head, problem, meter, seed, VectorEnvDriver(env), hooks)
+        self._env = env
+
+    def close(self) -> None:
+        self._env.close()

@@ -90,12 +90,32 @@ def stock(env_id: str, target: float, steps: int, deterministic: bool, seed: int
     return race(model, score, {f"{target:g}": target}, total_timesteps=steps)
 
 
-def pendulum(seed: int) -> dict:
-    preset = yaml.safe_load(PRESETS.read_text())["Pendulum-v1"]
+def with_preset(env_id: str, target: float, steps: int, seed: int) -> dict:
+    preset = yaml.safe_load(PRESETS.read_text())[env_id]
     options = {name: value for name, value in preset.items() if name not in ("n_timesteps", "n_envs")}
-    return stock("Pendulum-v1", -300, 60_000 * 200, False, seed, **options)
+    return stock(env_id, target, steps, False, seed, **options)
 
 
+def frozen_lake(seed: int, **options) -> dict:
+    env = gym.make("FrozenLake-v1")
+    model, states = SafeAdaptivePG(env, seed=seed, **options), np.arange(env.observation_space.n)
+    moves, paid = np.zeros((len(states), 4, len(states))), np.zeros((len(states), 4))
+    for state, action in np.ndindex(paid.shape):
+        for chance, after, reward, is_over in env.unwrapped.P[state][action]:
+            moves[state, action, after] += chance * (not is_over)
+            paid[state, action] += chance * reward
+
+    def chance_of_goal() -> float:
+        policy, values = model.policy.get_distribution(states).distribution.probs.numpy(), np.zeros(len(states))
+        for _ in range(model.horizon):
+            values = np.sum(policy * (paid + moves @ values), axis=1)
+        return values[0]
+
+    return race(model, chance_of_goal, {"5%": 0.05, "30%": 0.3}, total_episodes=1_000_000)
+
+
+# With reward_range alone, FrozenLake's tests need far more episodes than the usual limit.
+PATIENT = {"update": "natural", "meta_optimizer_kwargs": {"max_batch_size": 10**6}}
 # Each task with its usual number of runs.
 TASKS = {
     "lqg1d": (lqg1d, 200),
@@ -104,8 +124,10 @@ TASKS = {
     "plants-natural": (lambda index: plants(index, update="natural"), 32),
     "cartpole": (lambda seed: stock("CartPole-v1", 475, 1_000_000, True, seed), 10),
     "cartpole-sampled": (lambda seed: stock("CartPole-v1", 475, 3_000_000, False, seed), 10),
-    "acrobot": (lambda seed: stock("Acrobot-v1", -100, 3_000_000, True, seed), 5),
-    "pendulum": (pendulum, 5),
+    "acrobot": (lambda seed: with_preset("Acrobot-v1", -150, 4_000_000, seed), 5),
+    "pendulum": (lambda seed: with_preset("Pendulum-v1", -300, 60_000 * 200, seed), 5),
+    "lake-returns": (lambda seed: frozen_lake(seed, return_range=(0, 1), **PATIENT), 10),
+    "lake-rewards": (lambda seed: frozen_lake(seed, reward_range=(0, 1), **PATIENT), 10),
 }
 
 

@@ -81,7 +81,7 @@ class Planner:
         gradients = slopes.gradients(scored, self._problem.learn_std).joined(self._banked)
         known = float(gradients.sizes.sum())
         options = []
-        for direction in directions(self._problem, current, scored, gradients):
+        for direction in directions(self._problem, current, scored, gradients.estimates()):
             if direction.slope > _SIGNIFICANCE * direction.error:
                 line = Line(self._schedule.span, current, scored, Rehearsal(self._schedule, scored, values), direction, self._tolerance)
                 if line.fisher_norm > 0 and (forecast := line.best(self._reach)).merit > 0:

@@ -29,6 +29,28 @@ class Scored(NamedTuple):
     credits: np.ndarray  # (traces, steps), each action's weighted advantage
 
 
+class Estimates(NamedTuple):
+    """One estimate of the gradient for each trace."""
+
+    means: np.ndarray  # (traces, weights)
+    errors: np.ndarray  # (groups, traces, weights); their squares sum to a mean's variance
+
+    def variances(self, trace: int) -> np.ndarray:
+        return np.sum(self.errors[:, trace] ** 2, axis=0)
+
+    def best_trace(self, units: np.ndarray) -> int:
+        """The least noisy that no more trustworthy one contradicts (Lepski's method), in these units."""
+        means, errors = self.means * units, self.errors * units
+
+        def agree(low: int, high: int) -> bool:
+            variances = np.sum((errors[:, low] - errors[:, high]) ** 2, axis=0)
+            chance = variances.sum() + 3 * np.sqrt(2 * variances @ variances)
+            return np.sum((means[low] - means[high]) ** 2) <= chance + _TOLERATED_BIAS * means[low] @ means[low]
+
+        by_noise = np.argsort(np.sum(errors**2, axis=(0, 2))).tolist()
+        return next(low for low in by_noise if all(agree(low, high) for high in range(low + 1, len(means))))
+
+
 class Gradients(NamedTuple):
     """Sums over disjoint groups of episodes, whose scatter shows the noise."""
 
@@ -38,11 +60,10 @@ class Gradients(NamedTuple):
     def joined(self, other: "Gradients | None") -> "Gradients":
         return self if other is None else Gradients(self.sums + other.sums, self.sizes + other.sizes)
 
-    def mean_and_errors(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean, and a term for each group whose squares sum to the mean's variance."""
-        total, groups = self.sizes.sum(), np.count_nonzero(self.sizes)
-        mean = self.sums.sum(axis=0) / total
-        return mean, (self.sums - self.sizes[:, None, None] * mean) / (total * np.sqrt(1 - 1 / max(groups, 2)))
+    def estimates(self) -> Estimates:
+        total, groups = self.sizes.sum(), max(np.count_nonzero(self.sizes), 2)
+        means = self.sums.sum(axis=0) / total
+        return Estimates(means, (self.sums - self.sizes[:, None, None] * means) / total / (1 - 1 / groups) ** 0.5)
 
 
 def score(problem: Problem, current: Parameters, sample: Sample, values: np.ndarray) -> Scored:
@@ -76,23 +97,6 @@ def gradients(scored: Scored, learn_std: bool) -> Gradients:
             sums[group, :, size:] = credits[:, rows] @ spreads[rows]
         sizes[group] = sample.episode_weights[episodes].sum()
     return Gradients(sums, sizes)
-
-
-def best_trace(mean: np.ndarray, errors: np.ndarray) -> int:
-    """The least noisy estimate that no more trustworthy one contradicts (Lepski's method).
-
-    ``mean`` is (traces, weights) and ``errors`` (groups, traces, weights), both in Fisher units.
-    """
-
-    def agree(low: int, high: int) -> bool:
-        variances = np.sum((errors[:, low] - errors[:, high]) ** 2, axis=0)
-        chance = variances.sum() + 3 * np.sqrt(2 * variances @ variances)
-        return np.sum((mean[low] - mean[high]) ** 2) <= chance + _TOLERATED_BIAS * mean[low] @ mean[low]
-
-    noise = np.sum(errors**2, axis=(0, 2))
-    return next(
-        low for low in np.argsort(noise).tolist() if all(agree(low, high) for high in range(low + 1, len(mean)))
-    )
 
 
 @njit(cache=True, nogil=True)

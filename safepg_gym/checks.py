@@ -25,6 +25,16 @@ def count(name: str, value: Any, least: int = 1, most: int = 10**15) -> int:
     return int(result)
 
 
+def probability(name: str, value: Any) -> float:
+    chance = number(name, value)
+    if not 0 < chance < 1:
+        raise ValueError(
+            f"{name} must lie strictly between 0 and 1, got {chance:g}. "
+            "It is the chance of failure: 0.05 asks for 95% confidence."
+        )
+    return chance
+
+
 def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise ValueError(f"{name} must be True or False, got {value!r}.")

@@ -159,7 +159,7 @@ class Learner:
 
     def _rebuild(self, options: dict[str, Any], problem: Problem) -> None:
         meta = registry.build(self._kind, problem, options)
-        meta.restore(self.meta.state())
+        meta.inherit(self.meta)
         self.meta, self._options = meta, options
 
     def _current(self, policy: Weights) -> Parameters:

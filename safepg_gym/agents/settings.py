@@ -48,12 +48,7 @@ class Settings:
     n_jobs: int | None = None
 
     def __post_init__(self) -> None:
-        self.delta = checks.number("delta", self.delta)
-        if not 0 < self.delta < 1:
-            raise ValueError(
-                f"delta must lie strictly between 0 and 1, got {self.delta:g}. "
-                "It is the chance of failure: 0.05 asks for 95% confidence."
-            )
+        self.delta = checks.probability("delta", self.delta)
         registry.lookup(self.meta_optimizer)
         self.meta_optimizer_kwargs = checks.mapping("meta_optimizer_kwargs", self.meta_optimizer_kwargs)
         if self.update is not None:

@@ -81,6 +81,9 @@ class BatchMethod(MetaOptimizer):
         self._size, self._baseline = state["size"], state["baseline"]
         self._sums = state["sums"] and GradientSums(*state["sums"])
 
+    def inherit(self, previous: MetaOptimizer) -> None:
+        self.restore(previous.state())
+
     @property
     def _gathered(self) -> int:
         return self._sums.episodes if self._sums else 0
@@ -96,6 +99,9 @@ class Fixed(BatchMethod):
         self._step_size = checks.number("step_size", step_size)
         if self._step_size <= 0:
             raise ValueError(f"step_size must be positive, got {step_size!r}. Try 0.01.")
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state | {"size": self._first_size})
 
     def _step(self, parameters: Parameters, sums: GradientSums) -> Update:
         gradient, size = sums.moments[estimators.MEAN], self._step_size

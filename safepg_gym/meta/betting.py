@@ -1,6 +1,7 @@
 """The default meta-optimizer: plan a step, then bet on it with fresh episodes until it is certified."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache, partial
 from typing import Any
@@ -51,14 +52,17 @@ class Betting(MetaOptimizer):
     samples is seen; every sample that arrives is bet on, in order; and a dropped test counts as abandoned.
     """
 
-    planner_class = Planner
-    test_class = Wealth
+    # The audit swaps these.
+    make_planner: Callable[[Problem, Schedule, float], Planner] = Planner
+    make_test: Callable[..., Wealth] = Wealth
 
     def __init__(self, problem: Problem, tolerance: float = 0.0, max_batch_size: int = 20_000) -> None:
         super().__init__(problem)
         self._tolerance = checks.number("tolerance", tolerance)
         if self._tolerance < 0:
-            raise ValueError(f"tolerance is the loss allowed to one update: give 0 or more, not {tolerance!r}.")
+            raise ValueError(
+                f"tolerance is the loss allowed to one update: give 0 or more, not {tolerance!r}."
+            )
         self._most = checks.count("max_batch_size", max_batch_size)
         self.stops_by_itself = self._tolerance == 0
         self._schedule = Schedule(problem)
@@ -72,7 +76,7 @@ class Betting(MetaOptimizer):
             self._planner.on_new_policy()
             self._current, self._fruitless, self._owed, self._idle = parameters, 0, 0, 0
         if self._candidate and not self._owed and self._is_futile():
-            self._planner.on_futile()
+            self._planner.on_futile_test()
             self.interrupt()
         if not (self._candidate or self._owed):
             self._plan(parameters)
@@ -116,7 +120,7 @@ class Betting(MetaOptimizer):
 
     def forget(self) -> None:
         self.interrupt()
-        self._planner = self.planner_class(self.problem, self._schedule, self._tolerance)
+        self._planner = self.make_planner(self.problem, self._schedule, self._tolerance)
         self._planned = math.inf  # the episodes that the next update should take
         self._fruitless = 0  # episodes since the last update
         self._owed = 0  # episodes still to come before the next look at the test or the plan
@@ -148,9 +152,12 @@ class Betting(MetaOptimizer):
         self._current = state["current"] and Parameters(**state["current"])
         self._candidate = state["candidate"] and Candidate.restored(state["candidate"])
         if self._candidate:
-            self._test = self.test_class(**state["test"])
+            self._test = self.make_test(**state["test"])
         self._planner.restore(state["planner"])
         self._planned, self._fruitless, self._owed, self._idle = state["counts"]
+
+    def inherit(self, previous: MetaOptimizer) -> None:
+        self.restore(previous.state())
 
     @property
     def _level(self) -> float:
@@ -165,7 +172,7 @@ class Betting(MetaOptimizer):
         with _thread_pools().limit(limits=1, user_api="blas"):
             candidate, self._planned, self._owed = self._planner.plan(parameters, self._threshold, self._most)
         if candidate:
-            self._test = self.test_class(candidate.growth * candidate.confidence)
+            self._test = self.make_test(candidate.growth * candidate.confidence)
         elif self._fruitless >= 4 * self._most:
             # Only a budget keeps the run going, and there is little left to learn: look ever more seldom.
             self._idle = self._fruitless // 2
@@ -178,7 +185,9 @@ class Betting(MetaOptimizer):
 
     def _is_futile(self) -> bool:
         count = self._test.count
-        is_behind = count >= max(self._planned / 4, _GRACE) and self._episodes_left() > _PATIENCE * self._planned
+        is_behind = (
+            count >= max(self._planned / 4, _GRACE) and self._episodes_left() > _PATIENCE * self._planned
+        )
         return is_behind or count >= self._most
 
     def _next_look(self) -> int:

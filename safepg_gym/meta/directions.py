@@ -28,6 +28,9 @@ class Direction(NamedTuple):
     coordinate: int | None = None
     overshoot: float = 1.0  # how far past the best point on the line it pays to go
 
+    def over(self, norm: float) -> "Direction":
+        return self._replace(vector=self.vector / norm, slope=self.slope / norm, error=self.error / norm)
+
 
 def directions(problem: Problem, current: Parameters, scored: Scored, gradient: Estimates) -> list[Direction]:
     """The directions worth a line search."""
@@ -58,7 +61,7 @@ def directions(problem: Problem, current: Parameters, scored: Scored, gradient: 
 
 
 def _scaled(gradient: Estimates, trace: int, scales: np.ndarray, luck: float = 1.0) -> Direction:
-    """The gradient times ``scales``. Choosing them on the same data multiplies the noise's part by ``luck``."""
+    """The gradient times ``scales``. Choosing them on the same data multiplies the noise by ``luck``."""
     vector = scales * gradient.means[trace]
     slopes, errors = gradient.means @ vector, np.linalg.norm(gradient.errors @ vector, axis=0)
     noise = luck * gradient.variances(trace) @ scales

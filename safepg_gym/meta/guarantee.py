@@ -46,7 +46,7 @@ class Guarantee:
         claim = (
             "no update of the whole run lowers"
             if self.scope == "run"
-            else "each update, taken alone, does not lower"
+            else "any one batch leads to no update that lowers"
         )
         margin = f" by more than {self.tolerance:g}" if self.tolerance else ""
         return f"{'Proved' if self.proved else 'Approximate'}: {odds}, {claim} {target}{margin}{caveats}."

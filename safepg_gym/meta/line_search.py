@@ -14,7 +14,6 @@ from safepg_gym.meta.ratios import Move, row_dots
 from safepg_gym.meta.rehearsal import LEAST_TRIALS, Rehearsal
 from safepg_gym.meta.slopes import Scored
 
-# In Fisher units: the root of the discounted sum, over an episode, of the squared moves of the mean.
 _SHORTEST = 0.03
 # In units of the return's span.
 _FLOORS = (1.03, 1.08, 1.15, 1.25, 1.4, 1.6, 2.0, 2.6, 3.5, 5.0, 8.0)
@@ -24,67 +23,68 @@ _GREED = 1.4
 # Standard errors taken off a gain, since the search seeks out lucky estimates.
 _CAUTION = 0.25
 _MAX_RATIO = 20.0
-_KEPT = 0.6
+# An overshoot must keep this much of the growth that a parabola leaves it, or else the test is the limit.
+_KEPT_GROWTH = 0.6
 
 
 class Forecast(NamedTuple):
     """What to expect of testing one step."""
 
-    length: float  # times the direction's vector
-    gain: float
-    error: float  # the gain's standard error
+    direction: Direction  # scaled to one Fisher unit
+    length: float  # in Fisher units: the root of an episode's discounted sum of squared scores
+    gain: float = 0.0
+    error: float = math.inf  # the gain's standard error
     merit: float = 0.0
     floor: float = math.nan
     variance: float = math.nan  # of a gain sample
     growth: np.ndarray = np.zeros_like(wealth.STAKES)  # of log wealth an episode, at each stake
 
-
-def moved(current: Parameters, vector: np.ndarray) -> Parameters:
-    change, log_scales = _parts(current, vector)
-    if current.std is None:
-        return Parameters(current.theta + change, None)
-    return Parameters(current.theta + current.std[:, None] * change, current.std * np.exp(log_scales))
+    def parameters(self, current: Parameters) -> Parameters:
+        change, log_scales = _parts(current, self.length * self.direction.vector)
+        if current.std is None:
+            return Parameters(current.theta + change, None)
+        return Parameters(current.theta + current.std[:, None] * change, current.std * np.exp(log_scales))
 
 
 def _parts(current: Parameters, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     change, log_scales = np.split(vector, [current.theta.size])
-    return change.reshape(current.theta.shape), log_scales if log_scales.size else np.zeros(len(current.theta))
+    return change.reshape(current.theta.shape), log_scales if log_scales.size else np.zeros(
+        len(current.theta)
+    )
 
 
 class Line:
     """Forecasts for steps of any length in one direction."""
 
     def __init__(
-        self,
-        span: float,
-        current: Parameters,
-        scored: Scored,
-        rehearsal: Rehearsal,
-        direction: Direction,
-        tolerance: float,
+        self, current: Parameters, scored: Scored, rehearsal: Rehearsal, direction: Direction
     ) -> None:
-        self._span, self._rehearsal, self._direction, self._tolerance = span, rehearsal, direction, tolerance
         sample, steps = scored.sample, scored.sample.steps
-        self._steps = steps = steps.last(max(_ROWS * len(steps.lengths) // len(steps.times), 2 * LEAST_TRIALS))
+        self._steps = steps = steps.last(
+            max(_ROWS * len(steps.lengths) // len(steps.times), 2 * LEAST_TRIALS)
+        )
         rows, shares = slice(-len(steps.times), None), sample.episode_weights[-len(steps.lengths) :]
         self._weights, self._shares = sample.action_weights[rows], shares / shares.sum()
         self._credits = scored.credits[direction.trace, rows] / shares.sum()
+        direction = direction.over(np.abs(direction.vector).max())  # within float32's range
         change, log_scales = _parts(current, direction.vector)
-        unit = np.abs(change).max() or 1.0  # keeps float32 in range
-        outputs = (steps.features @ (change.T / unit).astype(np.float32)).astype(float) * unit
-        self._move = Move(outputs, log_scales, None if scored.logits is None else scored.logits[rows])
-        self._rehearsed = self._move.at(rehearsal.rows)
-        self._scores = row_dots(outputs, scored.scores[rows])
+        outputs = (steps.features @ change.T.astype(np.float32)).astype(float)
+        scores = row_dots(outputs, scored.scores[rows])
         if log_scales.any():
-            self._scores += (steps.choices**2 - 1) @ log_scales
-        self.fisher_norm = math.sqrt(scored.visits[rows] * self._weights @ self._scores**2 / shares.sum())
-        self._floor_index = 4
+            scores += (steps.choices**2 - 1) @ log_scales
+        norm = math.sqrt(scored.visits[rows] * self._weights @ scores**2 / shares.sum()) or math.inf
+        self._direction, self._scores = direction.over(norm), scores / norm
+        self._move = Move(outputs, log_scales, None if scored.logits is None else scored.logits[rows]).times(
+            1 / norm
+        )
+        self._rehearsal, self._rehearsed = rehearsal, self._move.at(rehearsal.rows)
+        self._floor_index = len(_FLOORS) // 2 - 1
 
     def best(self, longest: float) -> Forecast:
         forecasts = []
 
         def loss(log_length: float) -> float:
-            forecasts.append(self.forecast(math.exp(log_length) / self.fisher_norm))
+            forecasts.append(self._forecast(math.exp(log_length)))
             merit = forecasts[-1].merit
             # Where nothing is promised, the way back to a promise is a shorter step.
             return -math.log(merit) if merit > 0 else 2_000 + log_length
@@ -92,24 +92,25 @@ class Line:
         minimize_scalar(loss, bounds=np.log([_SHORTEST, longest]), options={"xatol": 0.1})
         best, overshoot = max(forecasts, key=lambda each: each.merit), self._direction.overshoot
         for factor in (overshoot, (1 + overshoot) / 2) if overshoot > 1 and best.merit > 0 else ():
-            # Past the top of a parabola, this share of the gain is kept. If far more goes, the test is the limit.
-            longer = self.forecast(factor * best.length)
-            if longer.growth.max() > _KEPT * factor * (2 - factor) * best.growth.max():
+            longer = self._forecast(factor * best.length)
+            if longer.growth.max() > _KEPT_GROWTH * factor * (2 - factor) * best.growth.max():
                 return longer._replace(merit=best.merit)
         return best
 
     @np.errstate(all="ignore")  # a step that overflows comes out with no merit
-    def forecast(self, length: float) -> Forecast:
+    def _forecast(self, length: float) -> Forecast:
         gain, error = self._gain(length)
         if not gain > 0:
-            return Forecast(length, gain, error)
-        trials = self._rehearsal.run(self._rehearsed.times(length))
+            return Forecast(self._direction, length)
+        trials, span = self._rehearsal.run(self._rehearsed.times(length)), self._rehearsal.span
 
         def with_floor(index: int) -> Forecast:
-            floor = _FLOORS[index] * self._span
-            variance, growth = self._rehearsal.outcome(trials, floor, gain, self._tolerance)
-            merit = (gain / self._span) ** _GREED * growth.max()
-            return Forecast(length, gain, error, merit if merit > 0 else 0.0, floor, variance, growth)
+            floor = _FLOORS[index] * span
+            variance, growth = self._rehearsal.outcome(trials, floor, gain)
+            merit = (gain / span) ** _GREED * growth.max()
+            return Forecast(
+                self._direction, length, gain, error, merit if merit > 0 else 0.0, floor, variance, growth
+            )
 
         # The best floor changes little from one length to the next, so climb from the last.
         best, start = with_floor(self._floor_index), self._floor_index
@@ -128,7 +129,6 @@ class Line:
         steps, direction = self._steps, self._direction
         excess = np.minimum(self._move.times(length).ratios(steps.choices).ratio, _MAX_RATIO) - 1
         arrivals = state_weights(np.maximum(1 + self._weights * excess, 0.01), steps.times)
-        bend = excess * arrivals - length * self._scores
-        bends = steps.episode_sums(self._credits * bend)
+        bends = steps.episode_sums(self._credits * (excess * arrivals - length * self._scores))
         error = math.hypot(np.linalg.norm(bends - self._shares * bends.sum()), length * direction.error)
         return length * direction.slope + float(bends.sum()) - _CAUTION * error, error

@@ -8,7 +8,7 @@ import numpy as np
 from safepg_gym.meta import slopes, value
 from safepg_gym.meta.certificate import Schedule
 from safepg_gym.meta.directions import directions
-from safepg_gym.meta.line_search import Forecast, Line, moved
+from safepg_gym.meta.line_search import Forecast, Line
 from safepg_gym.meta.pool import Pool
 from safepg_gym.meta.protocol import Parameters, Problem
 from safepg_gym.meta.rehearsal import Rehearsal
@@ -16,14 +16,18 @@ from safepg_gym.meta.slopes import Gradients
 from safepg_gym.meta.steps import Steps
 from safepg_gym.meta.value import ValueFunction
 
-FIRST_EPISODES = 20
-# A slope must stand this many standard errors above zero: abandoning a test raises the price of all later ones.
+_FIRST_EPISODES = 20
+# A slope must stand this many standard errors above zero, since a futile test makes all later ones dearer.
 _SIGNIFICANCE = 2.0
-# Plan until the episodes reach this many times those that noise would add to the test.
+# Plan until the episodes reach this many times those that the plan's noise would add to the test.
 _PLANNING_WORTH = 2.0
+# A test is begun only if it should end within this share of its limit.
+_LEEWAY = 0.8
+# The share by which a gain's forecast may err, beyond its sampling error.
 _MODEL_ERROR = 0.3
-_ERR = 1.0
+# The range of the longest step allowed, in Fisher units.
 _REACH = (0.5, 2.2)
+DEBUG = False
 
 
 class Candidate(NamedTuple):
@@ -39,8 +43,8 @@ class Candidate(NamedTuple):
 
     @classmethod
     def restored(cls, state: dict[str, Any]) -> "Candidate":
-        parts = {"parameters": Parameters(**state["parameters"]), "value": ValueFunction(**state["value"])}
-        return cls(**state | parts)
+        parameters, function = Parameters(**state["parameters"]), ValueFunction(**state["value"])
+        return cls(**state)._replace(parameters=parameters, value=function)
 
 
 class Plan(NamedTuple):
@@ -51,76 +55,81 @@ class Plan(NamedTuple):
 
 class Planner:
     def __init__(self, problem: Problem, schedule: Schedule, tolerance: float) -> None:
-        self._problem, self._schedule, self._tolerance = problem, schedule, tolerance
-        self._pool = Pool()
-        # What episodes of the current policy said of the gradient before they had to leave the pool.
-        self._banked: Gradients | None = None
+        self.problem, self.schedule, self._tolerance = problem, schedule, tolerance
+        self.pool = Pool()
         self._fresh = 0  # episodes of the current policy in the pool
-        self._reach = self._tried = _REACH[1]  # the longest step allowed, and the last one tested
+        self._banked: Gradients | None = None  # what earlier ones showed before they left it
+        self._reach = self._last_length = _REACH[1]
 
     def add(self, steps: Steps, policy: Parameters) -> None:
-        self._pool.add(steps, policy)
-        self._fresh += len(steps.lengths)
+        self.pool.add(steps, policy)
+        self._fresh = min(self._fresh + len(steps.lengths), len(self.pool))
 
     def on_new_policy(self) -> None:
         self._banked, self._fresh = None, 0
-        self._reach = min(self._reach * 1.25, _REACH[1])
+        self._reach = min(1.25 * self._reach, _REACH[1])
 
-    def on_futile(self) -> None:
+    def on_futile_test(self) -> None:
         """Forecasts err most for long steps, so keep the next ones shorter."""
-        self._reach = max(0.6 * self._tried, _REACH[0])
+        self._reach = max(0.6 * self._last_length, _REACH[0])
 
     def plan(self, current: Parameters, threshold: float, most: int) -> Plan:
         """``threshold`` is the log wealth that a test must reach, in at most ``most`` episodes."""
-        if len(self._pool) < FIRST_EPISODES // 2:
-            return Plan(None, math.inf, FIRST_EPISODES)
-        sample = self._pool.sample(current)
-        function = value.fit(self._problem, sample)
-        values = function(sample.steps)
-        scored = slopes.score(self._problem, current, sample, values)
-        gradients = slopes.gradients(scored, self._problem.learn_std).joined(self._banked)
+        if len(self.pool) < _FIRST_EPISODES // 2:
+            return Plan(None, math.inf, _FIRST_EPISODES)
+        problem, sample = self.problem, self.pool.sample(current)
+        function = value.fit(problem, sample)
+        scored = slopes.score(problem, current, sample, function(sample.steps))
+        gradients = slopes.gradients(scored, problem.learn_std).joined(self._banked)
         known = float(gradients.sizes.sum())
-        options = []
-        for direction in directions(self._problem, current, scored, gradients.estimates()):
-            if direction.slope > _SIGNIFICANCE * direction.error:
-                line = Line(self._schedule.span, current, scored, Rehearsal(self._schedule, scored, values), direction, self._tolerance)
-                if line.fisher_norm > 0 and (forecast := line.best(self._reach)).merit > 0:
-                    options.append((direction, forecast, line.fisher_norm))
-        if not options:
-            return self._gather(gradients, math.inf, known / 2)
-        direction, forecast, norm = max(options, key=lambda option: option[1].merit)
+        forecast = self._best_forecast(current, scored, gradients)
+        if forecast is None:
+            return Plan(None, math.inf, self._make_room(known / 2, gradients))
         episodes = threshold / forecast.growth.max()
-        wanted = _PLANNING_WORTH * max(direction.noise_share, _ERR * (forecast.error / forecast.gain) ** 2) * episodes
-        DEBUG and print(f"known {known:.0f} fresh {self._fresh} trace {direction.trace} coord {direction.coordinate} z {direction.slope/direction.error:.1f} share {direction.noise_share:.2f} len {forecast.length*norm:.2f} om {direction.overshoot} k {forecast.floor/self._schedule.span:.2f} gain {forecast.gain:.3g} T {episodes:.0f}")
-        if episodes > 0.8 * most or known < wanted:
-            more = math.sqrt(known * wanted) - known if episodes <= 0.8 * most else known
-            return self._gather(gradients, episodes, float(np.clip(more, known / 3, known)))
-        self._tried = forecast.length * norm
-        confidence = _confidence(forecast, direction.error, episodes)
-        parameters = moved(current, forecast.length * direction.vector)
-        return Plan(
-            Candidate(parameters, direction.coordinate, function, forecast.floor, forecast.growth, confidence),
-            episodes,
+        DEBUG and print(
+            f"known {known:.0f} fresh {self._fresh} {forecast.direction[3:]} z {forecast.direction.slope / forecast.direction.error:.1f} len {forecast.length:.2f} k {forecast.floor / self.schedule.span:.2f} gain {forecast.gain:.3g} T {episodes:.0f}"
         )
+        if episodes > _LEEWAY * most:
+            return Plan(None, episodes, self._make_room(known, gradients))
+        noise_share = max(forecast.direction.noise_share, (forecast.error / forecast.gain) ** 2)
+        if (shortfall := _PLANNING_WORTH * noise_share * episodes / known) > 1:
+            # The noise's share falls as the episodes grow.
+            more = known * min(max(math.sqrt(shortfall) - 1, 1 / 3), 1)
+            return Plan(None, episodes, self._make_room(more, gradients))
+        self._last_length = forecast.length
+        doubt = forecast.error**2 + (_MODEL_ERROR * forecast.gain) ** 2
+        confidence = min(max(forecast.variance / doubt, 30.0), episodes)
+        step = forecast.parameters(current), forecast.direction.coordinate
+        return Plan(Candidate(*step, function, forecast.floor, forecast.growth, confidence), episodes)
 
     def state(self) -> dict[str, Any]:
-        return {"pool": self._pool.state(), "banked": self._banked and self._banked._asdict(), "fresh": self._fresh}
+        return {
+            "pool": self.pool.state(),
+            "fresh": self._fresh,
+            "banked": self._banked and self._banked._asdict(),
+            "lengths": (self._reach, self._last_length),
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._pool = Pool.restored(state["pool"])
+        self.pool = Pool.restored(state["pool"])
+        self._fresh = min(state["fresh"], len(self.pool))
         self._banked = state["banked"] and Gradients(**state["banked"])
-        self._fresh = min(state["fresh"], len(self._pool))
+        self._reach, self._last_length = state["lengths"]
 
-    def _gather(self, gradients: Gradients, test_episodes: float, more: float) -> Plan:
-        room, more = self._pool.room, max(more, FIRST_EPISODES)
-        if self._fresh + more > room:
-            more = max(room - self._fresh, 0)
-            if more < room / 4:
-                self._banked, self._pool, self._fresh, more = gradients, Pool(), 0, room
-        return Plan(None, test_episodes, math.ceil(more))
+    def _best_forecast(
+        self, current: Parameters, scored: slopes.Scored, gradients: Gradients
+    ) -> Forecast | None:
+        found = directions(self.problem, current, scored, gradients.estimates())
+        if not (found := [each for each in found if each.slope > _SIGNIFICANCE * each.error]):
+            return None
+        rehearsal = Rehearsal(self.schedule, scored, self._tolerance)
+        forecasts = (Line(current, scored, rehearsal, each).best(self._reach) for each in found)
+        best = max(forecasts, key=lambda forecast: forecast.merit)
+        return best if best.merit > 0 else None
 
-DEBUG = False
-
-def _confidence(forecast: Forecast, slope_error: float, test_episodes: float) -> float:
-    doubt = forecast.error**2 + (_MODEL_ERROR * forecast.gain) ** 2
-    return min(max(forecast.variance / doubt, 30.0), test_episodes)
+    def _make_room(self, wanted: float, gradients: Gradients) -> int:
+        """How many episodes to ask for. A pool that is full of this policy's is banked and emptied."""
+        room = self.pool.room
+        if self._fresh > 0.75 * room:
+            self._banked, self.pool, self._fresh = gradients, Pool(), 0
+        return math.ceil(min(max(wanted, _FIRST_EPISODES), room - self._fresh))

@@ -54,7 +54,9 @@ class Pool:
             while episodes:
                 episodes -= self._drop_oldest()
         steps = concatenate([part for part, _ in self._parts])
-        sample = Sample(steps, np.ones(len(steps.times)), np.ones(len(steps.times)), np.ones(len(steps.lengths)))
+        sample = Sample(
+            steps, np.ones(len(steps.times)), np.ones(len(steps.times)), np.ones(len(steps.lengths))
+        )
         end, age = len(steps.lengths), 0
         for policy, episodes in reversed(policies[-_MAX_POLICIES:]):
             if not policy.same_as(current):
@@ -124,7 +126,11 @@ def _restate(
 ) -> None:
     """Weight, in place, the episodes from ``first`` to ``end``, which ``policy`` ran."""
     rows = sample.steps.rows(first, end)
-    features, choices, times = sample.steps.features[rows], sample.steps.choices[rows], sample.steps.times[rows]
+    features, choices, times = (
+        sample.steps.features[rows],
+        sample.steps.choices[rows],
+        sample.steps.times[rows],
+    )
     with np.errstate(all="ignore"):  # weights that were set by hand may be far from the old ones
         actions = np.clip(np.nan_to_num(ratios(policy, current, features, choices).ratio), 1e-9, _MAX_WEIGHT)
     states = state_weights(actions, times)

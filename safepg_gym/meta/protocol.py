@@ -135,3 +135,8 @@ class MetaOptimizer(ABC):
 
     def restore(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+
+    def inherit(self, previous: "MetaOptimizer") -> None:
+        """Take over from one that was built for other settings. By default only its abandoned tests carry."""
+        previous.interrupt()
+        self.abandoned = previous.abandoned

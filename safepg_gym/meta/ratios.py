@@ -85,7 +85,7 @@ class Move(NamedTuple):
         return softmax_ratios(self.logits, self.change, choices)
 
     def draw(self, noise: np.ndarray, is_moved: np.ndarray) -> np.ndarray:
-        """Choices from normal or Gumbel noise: the candidate's where ``is_moved``, else the current policy's."""
+        """Choices from normal or Gumbel noise: the candidate's where ``is_moved``, else the policy's."""
         if self.logits is None:
             return noise + is_moved[:, None] * (self.change + np.expm1(self.log_scales) * noise)
         scores = np.ascontiguousarray((self.logits + is_moved[:, None] * self.change + noise).T)

@@ -9,7 +9,12 @@ from safepg_gym.meta.betting import Betting
 from safepg_gym.meta.paper import Bernstein, Chebyshev, Exact, Hoeffding
 from safepg_gym.meta.protocol import MetaOptimizer, Problem
 
-PAPER_METHODS = {"chebyshev": Chebyshev, "hoeffding": Hoeffding, "bernstein": Bernstein, "exact": Exact}
+PAPER_METHODS: dict[str, type[MetaOptimizer]] = {
+    "chebyshev": Chebyshev,
+    "hoeffding": Hoeffding,
+    "bernstein": Bernstein,
+    "exact": Exact,
+}
 META_OPTIMIZERS: dict[str, type[MetaOptimizer]] = {"betting": Betting, **PAPER_METHODS, "fixed": Fixed}
 
 

@@ -18,7 +18,6 @@ LEAST_TRIALS, _MOST_TRIALS = 64, 512
 _ROWS = 2**14
 # Steps that are discounted further matter little, and following the candidate there only spreads the weights.
 _LEAST_DISCOUNT = 0.15
-_SIGNAL = 1.0
 
 
 class Trials(NamedTuple):
@@ -28,14 +27,17 @@ class Trials(NamedTuple):
 
 
 class Rehearsal:
-    def __init__(self, schedule: Schedule, scored: Scored, values: np.ndarray) -> None:
+    def __init__(self, schedule: Schedule, scored: Scored, tolerance: float) -> None:
+        self.span, self._tolerance = schedule.span, tolerance
         steps = scored.sample.steps
         wanted = int(np.clip(_ROWS * len(steps.lengths) / len(steps.times), LEAST_TRIALS, _MOST_TRIALS))
         recent = steps.last(min(wanted, len(steps.lengths)))
         rows, copies = np.arange(-len(recent.times), 0), round(wanted / len(recent.lengths))
-        *parts, most = schedule.payments(recent, values[rows])
+        paid, settlement, predicted, most = schedule.payments(recent, scored.values[rows])
         self.rows = np.tile(rows, copies)  # of the sample, counted from its end
-        self._payments = Payments(*(np.tile(part, copies) for part in parts), most)
+        self._payments = Payments(
+            np.tile(paid, copies), np.tile(settlement, copies), np.tile(predicted, copies), most
+        )
         self._times, self._lengths = steps.times[self.rows], np.tile(recent.lengths, copies)
         self._starts = np.cumsum(self._lengths) - self._lengths
         self._discounts = schedule.discounts[self._times]
@@ -53,14 +55,14 @@ class Rehearsal:
         weights /= weights.sum()
         products = np.exp(np.minimum(sums_before(logs, self._times, 1.0) + logs, 30))
         shown = np.add.reduceat(self._discounts * (products - 1) * (ratios.ratio - 1), self._starts)
-        return Trials(ratios, weights, 1 + _SIGNAL * (shown / (weights @ shown) - 1))
+        return Trials(ratios, weights, shown / (weights @ shown))
 
-    def outcome(self, trials: Trials, floor: float, gain: float, tolerance: float) -> tuple[float, np.ndarray]:
+    def outcome(self, trials: Trials, floor: float, gain: float) -> tuple[float, np.ndarray]:
         """The gain samples' variance, and the growth of log wealth an episode at each stake."""
         samples = gain_samples(trials.ratios, self._payments, self._lengths, floor)
-        samples = np.maximum(samples + gain * trials.gain_shares, -floor) + tolerance
-        mean = trials.weights @ samples
+        samples = np.maximum(samples + gain * trials.gain_shares, -floor) + self._tolerance
+        mean, known = trials.weights @ samples, gain + self._tolerance
         # The trials show the samples' scatter well, but their mean is known far better.
         growth = trials.weights @ wealth.log_growth(samples, floor)
-        growth += wealth.STAKES * (gain + tolerance - mean) / (floor + wealth.STAKES * (gain + tolerance))
+        growth += wealth.STAKES * (known - mean) / (floor + wealth.STAKES * known)
         return float(trials.weights @ (samples - mean) ** 2), growth

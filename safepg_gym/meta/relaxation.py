@@ -1,4 +1,4 @@
-"""Over-relaxation. Coordinate steps zigzag where features are correlated; going past each top cuts that short."""
+"""Coordinate steps zigzag where features are correlated, and going past each top cuts that short."""
 
 import math
 

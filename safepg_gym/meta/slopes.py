@@ -23,6 +23,7 @@ class Scored(NamedTuple):
     """What each step of a sample says of the current policy."""
 
     sample: Sample
+    values: np.ndarray  # (steps,)
     logits: np.ndarray | None  # (steps, actions), normalised; None for a Gaussian
     scores: np.ndarray  # (steps, outputs), the log density's slope in each output
     visits: np.ndarray  # (steps,), each state's discounted weight
@@ -45,7 +46,9 @@ class Estimates(NamedTuple):
         def agree(low: int, high: int) -> bool:
             variances = np.sum((errors[:, low] - errors[:, high]) ** 2, axis=0)
             chance = variances.sum() + 3 * np.sqrt(2 * variances @ variances)
-            return np.sum((means[low] - means[high]) ** 2) <= chance + _TOLERATED_BIAS * means[low] @ means[low]
+            return (
+                np.sum((means[low] - means[high]) ** 2) <= chance + _TOLERATED_BIAS * means[low] @ means[low]
+            )
 
         by_noise = np.argsort(np.sum(errors**2, axis=(0, 2))).tolist()
         return next(low for low in by_noise if all(agree(low, high) for high in range(low + 1, len(means))))
@@ -61,9 +64,11 @@ class Gradients(NamedTuple):
         return self if other is None else Gradients(self.sums + other.sums, self.sizes + other.sizes)
 
     def estimates(self) -> Estimates:
-        total, groups = self.sizes.sum(), max(np.count_nonzero(self.sizes), 2)
+        total, groups = self.sizes.sum(), max(int(np.count_nonzero(self.sizes)), 2)
         means = self.sums.sum(axis=0) / total
-        return Estimates(means, (self.sums - self.sizes[:, None, None] * means) / total / (1 - 1 / groups) ** 0.5)
+        return Estimates(
+            means, (self.sums - self.sizes[:, None, None] * means) / total / (1 - 1 / groups) ** 0.5
+        )
 
 
 def score(problem: Problem, current: Parameters, sample: Sample, values: np.ndarray) -> Scored:
@@ -75,7 +80,7 @@ def score(problem: Problem, current: Parameters, sample: Sample, values: np.ndar
     visits = sample.state_weights * (problem.gamma ** np.arange(problem.horizon))[steps.times]
     credits = _advantages(steps.rewards, values, sample.action_weights, steps.times, problem.gamma, TRACES)
     credits *= visits * sample.action_weights
-    return Scored(sample, logits, scores, visits, credits)
+    return Scored(sample, values, logits, scores, visits, credits)
 
 
 def gradients(scored: Scored, learn_std: bool) -> Gradients:
@@ -89,7 +94,9 @@ def gradients(scored: Scored, learn_std: bool) -> Gradients:
         # Much of an advantage is the cost of the noise itself, which is even in it and so adds no slope.
         spreads = scores**2 - 1
         weighted = spreads.T * (scored.visits * sample.action_weights)
-        for_theta = credits - (credits @ spreads / (np.einsum("ij,ji->i", weighted, spreads) + 1e-30)) @ weighted
+        for_theta = (
+            credits - (credits @ spreads / (np.einsum("ij,ji->i", weighted, spreads) + 1e-30)) @ weighted
+        )
     for group, (episodes, rows) in enumerate(steps.split(groups)):
         pulls = np.multiply(for_theta[:, None, rows], scores[rows].T, dtype=np.float32)
         sums[group, :, :size] = (pulls.reshape(-1, pulls.shape[2]) @ steps.features[rows]).reshape(-1, size)

@@ -80,7 +80,12 @@ def plants(index: int, **options) -> dict:
 def lqg1d_std(seed: int) -> dict:
     env = gym.make("LQG1D-v0")
     model = SafeAdaptivePG(env, seed=seed, n_jobs=1, policy_kwargs={"learn_std": True})
-    return race(model, lambda: env.unwrapped.true_return(model.theta, model.std), {"-1.5": -1.5}, total_episodes=40_000)
+    return race(
+        model,
+        lambda: env.unwrapped.true_return(model.theta, model.std),
+        {"-1.5": -1.5},
+        total_episodes=40_000,
+    )
 
 
 def stock(env_id: str, target: float, steps: int, deterministic: bool, seed: int, **options) -> dict:
@@ -106,7 +111,10 @@ def frozen_lake(seed: int, **options) -> dict:
             paid[state, action] += chance * reward
 
     def chance_of_goal() -> float:
-        policy, values = model.policy.get_distribution(states).distribution.probs.numpy(), np.zeros(len(states))
+        policy, values = (
+            model.policy.get_distribution(states).distribution.probs.numpy(),
+            np.zeros(len(states)),
+        )
         for _ in range(model.horizon):
             values = np.sum(policy * (paid + moves @ values), axis=1)
         return values[0]

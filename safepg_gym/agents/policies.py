@@ -27,6 +27,8 @@ from safepg_gym.rollouts.features import FeatureMap, Normalizer, select
 from safepg_gym.rollouts.head import Head
 
 MAX_FEATURES = 4_096
+# Frozen units must bend within the range of their inputs, and each in another place.
+_WEIGHT_SCALE, _OFFSET_SCALE = 1.5, 0.5
 
 
 class LinearPolicy(BasePolicy):
@@ -254,8 +256,8 @@ def _random_layers(
     arrays = []
     for fan_in, width in itertools.pairwise([len(low), *widths]):
         arrays += [
-            rng.normal(0, GAIN / math.sqrt(fan_in), (width, fan_in)),
-            rng.normal(0, OFFSET, (width, 1)),
+            rng.normal(0, _WEIGHT_SCALE / math.sqrt(fan_in), (width, fan_in)),
+            rng.normal(0, _OFFSET_SCALE, (width, 1)),
         ]
     if arrays:
         bounded = np.isfinite(low) & np.isfinite(high) & (low < high)
@@ -263,6 +265,3 @@ def _random_layers(
         arrays[0] /= (high - low) / 2
         arrays[1] -= arrays[0] @ ((high + low) / 2)[:, None]
     return arrays
-
-
-GAIN, OFFSET = 1.5, 0.5

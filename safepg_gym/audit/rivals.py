@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 from scipy.special import stdtrit
 
-from safepg_gym.meta import value
 from safepg_gym.meta.betting import Betting
 from safepg_gym.meta.certificate import Schedule
-from safepg_gym.meta.planner import Candidate, Plan, Planner
+from safepg_gym.meta.planning import value
+from safepg_gym.meta.planning.planner import Candidate, Plan, Planner
 from safepg_gym.meta.protocol import Parameters, Problem
 from safepg_gym.meta.wealth import STAKES, Wealth
 

@@ -12,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 from safepg_gym import checks
 from safepg_gym.meta.certificate import Schedule, gain_samples
 from safepg_gym.meta.guarantee import OBSERVED_RANGE, Guarantee
-from safepg_gym.meta.planner import Candidate, Planner
+from safepg_gym.meta.planning.planner import Candidate, Planner
 from safepg_gym.meta.protocol import Chunk, MetaOptimizer, Parameters, Problem, Request, Status, Update
 from safepg_gym.meta.ratios import ratios
 from safepg_gym.meta.steps import Steps, flatten

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safepg_gym.meta import slopes, value
 from safepg_gym.meta.certificate import Schedule
-from safepg_gym.meta.directions import directions
-from safepg_gym.meta.line_search import Forecast, Line
-from safepg_gym.meta.pool import Pool
+from safepg_gym.meta.planning import slopes, value
+from safepg_gym.meta.planning.directions import directions
+from safepg_gym.meta.planning.line_search import Forecast, Line
+from safepg_gym.meta.planning.pool import Pool
+from safepg_gym.meta.planning.rehearsal import Rehearsal
+from safepg_gym.meta.planning.slopes import Gradients
+from safepg_gym.meta.planning.value import ValueFunction
 from safepg_gym.meta.protocol import Parameters, Problem
-from safepg_gym.meta.rehearsal import Rehearsal
-from safepg_gym.meta.slopes import Gradients
 from safepg_gym.meta.steps import Steps
-from safepg_gym.meta.value import ValueFunction
 
 _FIRST_EPISODES = 20
 # A slope must stand this many standard errors above zero, since a futile test makes all later ones dearer.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from safepg_gym.meta.pool import Sample
+from safepg_gym.meta.planning.pool import Sample
 from safepg_gym.meta.protocol import Parameters, Problem
 from safepg_gym.meta.ratios import log_softmax
 

@@ -7,12 +7,12 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from safepg_gym.meta import wealth
-from safepg_gym.meta.directions import Direction
-from safepg_gym.meta.pool import state_weights
+from safepg_gym.meta.planning.directions import Direction
+from safepg_gym.meta.planning.pool import state_weights
+from safepg_gym.meta.planning.rehearsal import LEAST_TRIALS, Rehearsal
+from safepg_gym.meta.planning.slopes import Scored
 from safepg_gym.meta.protocol import Parameters
 from safepg_gym.meta.ratios import Move, row_dots
-from safepg_gym.meta.rehearsal import LEAST_TRIALS, Rehearsal
-from safepg_gym.meta.slopes import Scored
 
 _SHORTEST = 0.03
 # In units of the return's span.

@@ -10,8 +10,8 @@ import numpy as np
 
 from safepg_gym.meta import wealth
 from safepg_gym.meta.certificate import Payments, Schedule, gain_samples
+from safepg_gym.meta.planning.slopes import Scored
 from safepg_gym.meta.ratios import Move, Ratios
-from safepg_gym.meta.slopes import Scored
 from safepg_gym.meta.steps import sums_before
 
 LEAST_TRIALS, _MOST_TRIALS = 64, 512

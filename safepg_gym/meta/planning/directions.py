@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from safepg_gym.meta.planning.relaxation import best_overshoot
+from safepg_gym.meta.planning.slopes import Estimates, Scored
 from safepg_gym.meta.protocol import Parameters, Problem
-from safepg_gym.meta.relaxation import best_overshoot
-from safepg_gym.meta.slopes import Estimates, Scored
 
 _DAMPINGS = np.geomspace(1e-4, 10, 11)
 _FISHER_ROWS = 2**13

@@ -65,6 +65,8 @@ def improve_and_judge(example: Example, seed: int, keywords: dict[str, Any], bud
 
 
 def summary(runs: list[Run]) -> dict[str, str]:
+    waits = [run.first_update for run in runs if run.first_update]
+    stalled = f"; never in {len(runs) - len(waits)}" if len(waits) < len(runs) else ""
     return {
         "Episodes": spread((run.episodes for run in runs), ",.0f"),
         "Episodes to the first update": spread(
@@ -81,10 +83,14 @@ def main() -> None:
     parser = option_parser(__doc__, sample=2_000)
     parser.add_argument("--episodes", type=int, default=10_000, help="of each run (default %(default)s)")
     parser.add_argument("--defaults", action="store_true", help="coordinate steps, and a fixed σ")
+    parser.add_argument("--noise", type=float, default=1.0, help="a factor on each example's σ")
+    parser.add_argument("--tolerance", type=float, default=0.0, help="the loss allowed to an update")
     options = parser.parse_args()
-    keywords = {} if options.defaults else RECOMMENDED
+    keywords = {"meta_optimizer_kwargs": {"tolerance": options.tolerance}}
+    keywords |= {} if options.defaults else RECOMMENDED
     columns = {}
     for name, example in EXAMPLES.items():
+        example = example._replace(std=options.noise * example.std)
         runs = Parallel(options.jobs)(
             delayed(improve_and_judge)(example, seed, keywords, options.episodes, options.sample)
             for seed in range(options.seeds)

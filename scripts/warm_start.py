@@ -71,7 +71,7 @@ TASKS = {
     "Pendulum-v1": Task(
         Pendulums,
         ppo={"gamma": 0.95, "n_steps": 128, "batch_size": 256, "learning_rate": 2e-3, "gae_lambda": 0.9},
-        ppo_updates=16,
+        ppo_updates=18,
         budget=2_000_000,
     ),
     "CartPole-v1": Task(

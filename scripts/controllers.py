@@ -69,9 +69,7 @@ def summary(runs: list[Run]) -> dict[str, str]:
     stalled = f"; never in {len(runs) - len(waits)}" if len(waits) < len(runs) else ""
     return {
         "Episodes": spread((run.episodes for run in runs), ",.0f"),
-        "Episodes to the first update": spread(
-            (run.first_update for run in runs if run.first_update), ",.0f"
-        ),
+        "Episodes to the first update": spread(waits, ",.0f") + stalled,
         **update_cells([run.updates for run in runs]),
         **return_cells("Return", [run.noisy for run in runs]),
         **return_cells("Noise-free return", [run.noise_free for run in runs]),

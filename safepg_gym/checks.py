@@ -35,6 +35,15 @@ def probability(name: str, value: Any) -> float:
     return chance
 
 
+def discount(name: str, value: Any) -> float:
+    gamma = number(name, value)
+    if not 0 <= gamma <= 1:
+        raise ValueError(
+            f"{name} must lie between 0 and 1, got {value!r}. Pass a discount such as gamma=0.99."
+        )
+    return gamma
+
+
 def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise ValueError(f"{name} must be True or False, got {value!r}.")

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 import torch
+from judge import Change, Judge
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sb3_contrib import TRPO
@@ -24,7 +25,6 @@ from stable_baselines3.common.env_util import make_vec_env
 from safepg_gym import SafeAdaptivePG
 
 ALGORITHMS = {PPO: "#0072b2", A2C: "#e69f00", TRPO: "#cc79a7", SafeAdaptivePG: "#009e73"}
-STANDARD_ERRORS = 3
 
 Weights = dict[str, torch.Tensor]
 
@@ -57,30 +57,6 @@ class Snapshots(BaseCallback):
     _on_training_end = _on_rollout_start
 
 
-def returns(policy: Any, weights: Weights, env: gym.vector.VectorEnv, gamma: float) -> np.ndarray:
-    """One episode's discounted return in each env. Starts and noise are the same at every call."""
-    policy.load_state_dict(weights)
-    rng, (observations, _) = np.random.default_rng(1), env.reset(seed=2)
-    totals, discounts = np.zeros(env.num_envs), np.ones(env.num_envs)
-    while discounts.any():
-        with torch.no_grad():
-            choice = policy.get_distribution(torch.as_tensor(observations)).distribution
-        if isinstance(env.single_action_space, gym.spaces.Box):
-            actions = choice.mean.numpy() + choice.stddev.numpy() * rng.standard_normal(choice.mean.shape)
-            actions = actions.clip(env.single_action_space.low, env.single_action_space.high)
-        else:
-            actions = (choice.logits.numpy() + rng.gumbel(size=choice.logits.shape)).argmax(axis=1)
-        observations, rewards, terminated, truncated, _ = env.step(actions)
-        totals += discounts * rewards
-        discounts *= gamma * ~(terminated | truncated)
-    return totals
-
-
-def is_worse(before: np.ndarray, after: np.ndarray) -> bool:
-    gains = after - before
-    return bool(gains.mean() < -STANDARD_ERRORS * gains.std(ddof=1) / np.sqrt(len(gains)))
-
-
 class Run(NamedTuple):
     seconds: float
     updates: int
@@ -93,8 +69,8 @@ class Run(NamedTuple):
 
 
 def train_and_judge(algorithm: Any, env_id: str, seed: int, options: argparse.Namespace) -> Run:
-    judge = gym.make_vec(env_id, options.episodes)
-    gamma = getattr(judge.unwrapped, "gamma", 0.99)
+    envs = gym.make_vec(env_id, options.episodes)
+    gamma = getattr(envs.unwrapped, "gamma", 0.99)
     snapshots, start = Snapshots(options.judged), time.perf_counter()
     model = algorithm("MlpPolicy", make_vec_env(env_id, options.n_envs), gamma=gamma, seed=seed, device="cpu")
     model.learn(options.steps, callback=snapshots)
@@ -104,13 +80,14 @@ def train_and_judge(algorithm: Any, env_id: str, seed: int, options: argparse.Na
 
     def score(weights: Weights) -> np.ndarray:
         if id(weights) not in scores:
-            scores[id(weights)] = returns(model.policy, weights, judge, gamma)
+            model.policy.load_state_dict(weights)
+            scores[id(weights)] = Judge(envs, gamma).returns(model.policy)
         return scores[id(weights)]
 
     points = [(steps, after) for steps, _, after in snapshots.kept]
     points = [(0, snapshots.first), *points, (model.num_timesteps, snapshots.last)]
     curve = [(steps, float(score(weights).mean())) for steps, weights in points]
-    verdicts = [is_worse(score(before), score(after)) for _, before, after in snapshots.kept]
+    verdicts = [Change.between(score(before), score(after)).is_bad for _, before, after in snapshots.kept]
     return Run(seconds, snapshots.updates, curve, verdicts)
 
 

@@ -5,10 +5,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 from joblib import Parallel, delayed
-
-from envs import heater, reservoir
-from safepg_gym import SafeAdaptivePG
-from scripts.judge import (
+from judge import (
     Change,
     Copies,
     Judge,
@@ -19,6 +16,9 @@ from scripts.judge import (
     spread,
     update_cells,
 )
+
+from envs import heater, reservoir
+from safepg_gym import SafeAdaptivePG
 
 RECOMMENDED = {"update": "natural", "policy_kwargs": {"learn_std": True}}
 

@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import joblib
-import numpy as np
 from joblib.externals.loky import ProcessPoolExecutor
 
-from safepg_gym.rollouts.compiled import fill_normal
+from safepg_gym.rollouts.noise import draw
 
 CORES = joblib.cpu_count()
 
@@ -36,14 +35,13 @@ def in_new_process(function: Callable, *arguments: object):
         return pool.submit(function, *arguments).result()
 
 
-def normals_per_second() -> float:
-    """How fast all cores together draw the compiled simulator's noise, and do nothing else."""
-    blocks, size = 1_000, 2**15
+def normals_per_second(cores: int = CORES) -> float:
+    """How fast the cores together draw the compiled simulator's noise, and do nothing else."""
+    blocks, size = 3_000, 2**17
 
-    def draw(seed: int) -> None:
-        rng, block = np.random.Generator(np.random.SFC64(seed)), np.empty(size)
-        for _ in range(blocks):
-            fill_normal(rng, block)
+    def run(core: int) -> None:
+        for block in range(blocks):
+            draw((core * blocks + block) * size, 0, 1, 1, size)
 
-    with ThreadPoolExecutor(CORES) as pool:
-        return CORES * blocks * size / seconds(lambda: list(pool.map(draw, range(CORES))), repeats=3)
+    with ThreadPoolExecutor(cores) as pool:
+        return cores * blocks * size / seconds(lambda: list(pool.map(run, range(cores))), repeats=3)

@@ -14,7 +14,7 @@ from safepg_gym.rollouts.head import Head
 def random_plant(index: int) -> gym.Env:
     """Plant ``index`` has 1 to 8 states, 1 or 2 actions, process noise and a set point that needs holding.
 
-    In every second group of eight the state stays far from zero, so gain and intercept pull against each other.
+    In every second group of eight the state stays far from zero, so that coordinate steps zigzag.
     """
     rng = np.random.default_rng([2017, index])
     states = 1 + index % 8

@@ -11,11 +11,12 @@ from functools import partial
 import gymnasium as gym
 import jax
 import jax.numpy as jnp
+import numpy as np
 from measuring import CORES, in_new_process, normals_per_second, peak_megabytes, seconds
 
 from safepg_gym import SafeAdaptivePG
 
-HORIZON, GAMMA, EPISODES = 20, 0.9, 30_000_000
+HORIZON, GAMMA, EPISODES, ROUNDS = 20, 0.9, 30_000_000, 7
 
 
 def learn(episodes: int, **options) -> SafeAdaptivePG:
@@ -50,7 +51,7 @@ def jax_batch(key, theta, baseline, episodes: int, unroll: int):
 
 
 def jax_rate(generator: str, episodes: int, unroll: int) -> float:
-    batches = 1_000_000 // episodes + 1
+    batches = 2_000_000 // episodes + 1
 
     def run() -> None:
         key, baseline = jax.random.key(0, impl=generator), jnp.zeros(HORIZON)
@@ -58,21 +59,32 @@ def jax_rate(generator: str, episodes: int, unroll: int) -> float:
             key, baseline, figures = jax_batch(key, -0.3, baseline, episodes, unroll)
         jax.block_until_ready(figures)
 
-    return batches * episodes * HORIZON / seconds(run, repeats=3)
+    return batches * episodes * HORIZON / seconds(run, repeats=2)
 
 
 def main() -> None:
-    learn(10_000)  # compiles
-    settings = itertools.product(("threefry2x32", "rbg"), (2_000, 8_000, 32_000, 128_000), (1, HORIZON))
-    theirs, best = max((jax_rate(*each), each) for each in settings)
-    ours = EPISODES * HORIZON / seconds(partial(learn, EPISODES), repeats=3)
-    limit = normals_per_second()
-    print(f"On {CORES} cores, in millions of steps a second:")
-    print(f"  learn        {ours / 1e6:6.0f}")
-    print(
-        f"  JAX          {theirs / 1e6:6.0f}  learn does {ours / theirs:.2f}x (generator, batch, unroll: {best})"
+    learn(100_000)  # compiles
+    settings = itertools.product(
+        ("threefry2x32", "rbg"), [2**power for power in range(11, 18)], (1, 2, HORIZON)
     )
-    print(f"  noise alone  {limit / 1e6:6.0f}  learn does {ours / limit:.2f}x")
+    best = max(settings, key=lambda each: jax_rate(*each))
+    # The two take turns, so that a busy spell on the machine slows both.
+    rounds = [
+        (EPISODES * HORIZON / seconds(partial(learn, EPISODES)), jax_rate(*best)) for _ in range(ROUNDS)
+    ]
+    ours, theirs = np.median(rounds, axis=0)
+    ratios = np.divide(*np.transpose(rounds))
+    print(f"On {CORES} cores, in millions of steps a second; medians of {ROUNDS} rounds")
+    print(f"  learn: {ours / 1e6:.0f}")
+    print(f"  JAX: {theirs / 1e6:.0f}, with (generator, batch, unroll) = {best}")
+    print(f"  learn / JAX: {np.median(ratios):.2f}, from {ratios.min():.2f} to {ratios.max():.2f}")
+    rng, block = np.random.Generator(np.random.SFC64(0)), np.empty(2**17)
+    for name, limit in {
+        "its own noise, on one core": normals_per_second(1),
+        "its own noise, on all cores": normals_per_second(),
+        "NumPy's noise, on one core": len(block) / seconds(partial(rng.standard_normal, out=block), 100),
+    }.items():
+        print(f"  learn / {name} ({limit / 1e6:.0f}): {ours / limit:.2f}")
     for batch_size in (5_000, 500_000):
         print(f"Peak memory at {batch_size:,} episodes a batch: {in_new_process(peak_at, batch_size):.0f} MB")
 

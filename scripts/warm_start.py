@@ -12,11 +12,7 @@ from gymnasium.envs.classic_control.pendulum import DEFAULT_X, DEFAULT_Y, Pendul
 from gymnasium.vector.utils import batch_space
 from joblib import Parallel, delayed
 from joblib import hash as digest
-from stable_baselines3 import PPO
-from stable_baselines3.common.env_util import make_vec_env
-
-from safepg_gym import SafeAdaptivePG
-from scripts.judge import (
+from judge import (
     Change,
     Judge,
     changes,
@@ -26,6 +22,10 @@ from scripts.judge import (
     spread,
     update_cells,
 )
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+
+from safepg_gym import SafeAdaptivePG
 
 CACHE = Path(__file__).parent.parent / "results" / "warm_start"
 PPO_ENVS, SAFE_ENVS = 16, 32

@@ -32,6 +32,8 @@ BAD_SETTINGS = [
 ]
 BAD_KEYWORDS = [
     ({"detla": 0.1}, "Did you mean 'delta'"),
+    ({"learn_std": True}, "Pass policy_kwargs={'learn_std'"),
+    ({"tolerance": 1}, "Pass meta_optimizer_kwargs={'tolerance'"),
     ({"seed": -1}, "seed must be a whole number"),
     ({"stats_window_size": 0}, "stats_window_size must be a whole number"),
 ]

@@ -22,7 +22,7 @@ VALUE_FUNCTIONS = {
     "zero": lambda steps: np.zeros(len(steps.times)),
     "fair": lambda steps: -3 - 2 * steps.features[:, 0] ** 2,
     "wild": lambda steps: 1e3 * np.sin(1e3 * steps.features[:, 0] + steps.times),
-    "broken": lambda steps: np.array([np.nan, np.inf, -np.inf])[steps.times % 3],
+    "broken": lambda steps: np.array([np.nan, 1e308, -1e308])[steps.times % 3],
 }
 
 

@@ -3,23 +3,23 @@
 import csv
 import sys
 
+import compare_sb3
 import gymnasium as gym
 import pytest
+from judge import Change, Judge
 from scipy import stats
 from stable_baselines3 import PPO
 from toy_envs import recording, tagged
 
 from safepg_gym import SafeAdaptivePG
-from scripts import compare_sb3
 
 FALSE_ALARM = 1e-5
 
 
 def returns_of_gain(algorithm, gain):
     policy = algorithm("MlpPolicy", "LQG1D-v0", policy_kwargs={"net_arch": []}).policy
-    weights = policy.state_dict()
-    weights["action_net.weight" if algorithm is PPO else "theta"][0, 0] = gain
-    return compare_sb3.returns(policy, weights, gym.make_vec("LQG1D-v0", 2_000), gamma=0.9)
+    policy.state_dict()["action_net.weight" if algorithm is PPO else "theta"][0, 0] = gain
+    return Judge(gym.make_vec("LQG1D-v0", 2_000), gamma=0.9).returns(policy)
 
 
 @pytest.mark.parametrize("algorithm", [PPO, SafeAdaptivePG])
@@ -27,7 +27,7 @@ def test_policies_are_measured_by_their_true_return(algorithm):
     poor, good = (returns_of_gain(algorithm, gain) for gain in (-0.1, -0.5))
     truth = gym.make("LQG1D-v0").unwrapped.true_return([[-0.5]])
     assert stats.ttest_1samp(good, truth).pvalue > FALSE_ALARM
-    assert [compare_sb3.is_worse(*pair) for pair in [(good, poor), (poor, good), (good, good)]] == [
+    assert [Change.between(*pair).is_bad for pair in [(good, poor), (poor, good), (good, good)]] == [
         True,
         False,
         False,

@@ -3,15 +3,15 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from controllers import EXAMPLES, RECOMMENDED
 from gymnasium.utils.env_checker import check_env as gymnasium_check_env
+from judge import ENV_SEED, Change, Copies, Judge
 from scipy import stats
 from stable_baselines3.common.env_checker import check_env as sb3_check_env
+from warm_start import Pendulums
 
 from envs import reservoir
 from safepg_gym import SafeAdaptivePG
-from scripts.controllers import EXAMPLES, RECOMMENDED
-from scripts.judge import ENV_SEED, Change, Copies, Judge
-from scripts.warm_start import Pendulums
 
 FALSE_ALARM = 1e-4
 

@@ -128,6 +128,11 @@ def test_the_source_and_the_improver_do_not_move_each_other(activation):
     assert np.array_equal(distribution(source, observations), theirs)
 
 
+@pytest.mark.parametrize(("env_id", "gamma"), [("CartPole-v1", 0.95), ("LQG1D-v0", 0.9)])
+def test_from_model_keeps_the_sources_discount_unless_the_env_has_one(env_id, gamma):
+    assert SafeAdaptivePG.from_model(PPO("MlpPolicy", env_id, gamma=0.95), env_id).gamma == gamma
+
+
 def test_from_model_improves_a_linear_actor_by_its_true_return():
     env = gym.make("LQG1D-v0")
     improver = SafeAdaptivePG.from_model(

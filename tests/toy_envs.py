@@ -161,6 +161,9 @@ class Recorder(MetaOptimizer):
         self.abandoned += bool(self.pending)
         self.pending = []
 
+    def inherit(self, previous):
+        self.restore(previous.state())
+
 
 def recording(env, batch=10, step=None, policy="LinearPolicy", seed=0, **keywords):
     options = {"batch": batch, "step": step}

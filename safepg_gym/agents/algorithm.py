@@ -119,6 +119,8 @@ class SafeAdaptivePG(BaseAlgorithm):
         options, hidden = warm_start.actor_options(model, env)
         if kwargs.get("meta_optimizer", "betting") == "betting":
             kwargs.setdefault("update", "natural")
+        if not EnvView(env).values("gamma"):
+            kwargs.setdefault("gamma", model.gamma)
         options |= checks.mapping("policy_kwargs", kwargs.pop("policy_kwargs", None))
         improver = cls("MlpPolicy", env, policy_kwargs=options, **kwargs)
         for mine, theirs in zip(improver.policy.hidden, hidden, strict=True):

@@ -14,7 +14,7 @@ from safepg_gym.agents.workers import seed_workers
 from safepg_gym.agents.wrapping import SingleEnv, VectorEnvAdapter
 from safepg_gym.envs.dynamics import Plant
 from safepg_gym.envs.lqg import LQGEnv
-from safepg_gym.meta.protocol import Problem
+from safepg_gym.meta.protocol import MetaOptimizer
 from safepg_gym.rollouts.collector import Collector, Meter
 from safepg_gym.rollouts.compiled import CompiledCollector
 from safepg_gym.rollouts.drivers import Driver, VecEnvDriver
@@ -30,13 +30,13 @@ _VECTOR_ENVS = 8
 def make_collector(
     view: EnvView,
     head: Head,
-    problem: Problem,
+    meta: MetaOptimizer,
     meter: Meter,
     seed: np.random.SeedSequence,
     n_jobs: int | None,
     hooks: Hooks,
 ) -> Collector:
-    common = (head, problem, meter, seed)
+    common = (head, meta.problem, meter, seed)
     if hooks.on_step:
         if n_jobs not in (None, 1):
             warnings.warn(
@@ -44,7 +44,7 @@ def make_collector(
             )
     elif head.is_linear and (plant := _untouched_plant(view)):
         with joblib.parallel_config("threading"):
-            return CompiledCollector(*common, plant, joblib.effective_n_jobs(n_jobs or -1))
+            return CompiledCollector(*common, plant, joblib.effective_n_jobs(n_jobs or -1), meta.precision)
     elif n_jobs is not None and (n_jobs != 1 or _is_shippable(view)):
         return ParallelCollector(*common, shippable_env(view), n_jobs)
     elif vector_env := _vectorised(view):

@@ -13,8 +13,8 @@ from safepg_gym.rollouts.collector import Collector, Meter, Reducer, Tally
 
 # Rewards may pass their bound by this share of it, from rounding to float32.
 _ROUNDING = 1e-6
-# An observed range grows by this share beyond what was seen, so that it seldom has to grow again.
-_OBSERVED_MARGIN = 0.25
+# An observed range grows to this many times what was seen, so that it seldom has to grow again.
+_OBSERVED_MARGIN = 1.25
 
 
 class Record(NamedTuple):
@@ -40,6 +40,8 @@ class Weights(Protocol):
 
 
 class Observer(Protocol):
+    window: int  # it wants the returns of so many recent episodes
+
     def on_request(self) -> None: ...
 
     def on_chunk(self, tally: Tally) -> None: ...
@@ -102,6 +104,8 @@ class Learner:
         """Learn until the budget is spent (None), or the meta-optimizer sees no way on (its reason)."""
         has_budget = min(self.meter.episode_limit, self.meter.timestep_limit) < math.inf
         checks_features = self.meta.needs_bounded_features and not collector.keeps_feature_bound
+        gamma = self.meta.problem.gamma
+        returns_wanted = collector.chunk_size if self.meta.problem.return_range else observer.window
         try:
             while not collector.is_done:
                 parameters = self._current(policy)
@@ -111,7 +115,7 @@ class Learner:
                     return request.exhausted
                 observer.on_request()
                 self._is_gathering = self._is_used = True
-                reduce = Reducer(request.summarize, self.meta.problem.gamma, checks_features)
+                reduce = Reducer(request.summarize, gamma, returns_wanted, checks_features)
                 for tally, summary in collector.collect(parameters, request.episodes, reduce):
                     self._check(tally)
                     self.meta.observe(summary)
@@ -206,23 +210,16 @@ class Learner:
 
     def _check(self, tally: Tally) -> None:
         problem = self.meta.problem
-        if problem.reward_range and (
-            found := _outside(tally.lowest_reward, tally.highest_reward, problem.reward_range)
-        ):
+        lowest, highest, bounds = tally.lowest_reward, tally.highest_reward, problem.reward_range
+        if bounds and (stray := _stray(lowest, highest, bounds)) is not None:
             if not problem.range_is_observed:
-                raise _out_of_range("reward", found[0], problem.reward_range)
-            low, high = problem.reward_range
-            lowest, highest = (
-                (1 + _OBSERVED_MARGIN) * end for end in (tally.lowest_reward, tally.highest_reward)
-            )
-            self._rebuild(
-                self._options, replace(problem, reward_range=(min(low, lowest), max(high, highest)))
-            )
+                raise _out_of_range("reward", stray, bounds)
+            wider = min(bounds[0], _OBSERVED_MARGIN * lowest), max(bounds[1], _OBSERVED_MARGIN * highest)
+            self._rebuild(self._options, replace(problem, reward_range=wider))
             self.interrupt()
-        if problem.return_range and (
-            found := _outside(tally.lowest_return, tally.highest_return, problem.return_range)
-        ):
-            raise _out_of_range("return", found[0], problem.return_range)
+        returns, bounds = tally.discounted_returns, problem.return_range
+        if bounds and (stray := _stray(returns.min(), returns.max(), bounds)) is not None:
+            raise _out_of_range("return", stray, bounds)
         if tally.largest_feature > problem.feature_bound * (1 + _ROUNDING):
             raise ValueError(
                 f"A feature of size {tally.largest_feature:g} exceeds the bound {problem.feature_bound:g} "
@@ -230,10 +227,10 @@ class Learner:
             )
 
 
-def _outside(lowest: float, highest: float, bounds: tuple[float, float]) -> list[float]:
+def _stray(lowest: float, highest: float, bounds: tuple[float, float]) -> float | None:
     low, high = bounds
-    slack = _ROUNDING * max(abs(low), abs(high))
-    return [value for value in (lowest, highest) if not low - slack <= value <= high + slack]
+    slack = _ROUNDING * (high if high > -low else -low)
+    return lowest if lowest < low - slack else highest if highest > high + slack else None
 
 
 def _out_of_range(what: str, value: float, bounds: tuple[float, float]) -> ValueError:

@@ -137,8 +137,10 @@ class LinearPolicy(BasePolicy):
 
     def view(self) -> Parameters:
         """The weights in NumPy, sharing memory."""
-        std = self.std
-        return Parameters(self.theta.numpy(), None if std is None else std.numpy())
+        # The loop calls this thrice an update, and PyTorch's attribute look-up is slow.
+        theta, std = self._parameters["theta"], self._buffers.get("std")
+        assert theta is not None
+        return Parameters(theta.numpy(), None if std is None else std.numpy())
 
     def assign(self, parameters: Parameters) -> None:
         for mine, theirs in zip(self.view(), parameters, strict=True):

@@ -41,7 +41,8 @@ class Reporter:
         self._log_interval = log_interval if model.logger.output_formats else None
         self._episodes_before = learner.meter.episodes - model.num_episodes
         self._timesteps_before = learner.meter.timesteps - model.num_timesteps
-        self._tallies: deque[Tally] = deque(maxlen=model._stats_window_size)
+        self.window = model._stats_window_size
+        self._tallies: deque[Tally] = deque(maxlen=self.window)
         # Episode statistics come from Monitor, as in SB3, while it sees each episode end.
         self._trusts_monitor = model._run.settings.horizon is None
         self._has_monitor = False

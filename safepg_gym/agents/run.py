@@ -69,7 +69,7 @@ class Run:
         try:
             with reporter.reporting(), borrowed_globals(), self._watch.during_learning(view):
                 collector = make_collector(
-                    view, policy.head, learner.meta.problem, learner.meter, seed, n_jobs, reporter.hooks
+                    view, policy.head, learner.meta, learner.meter, seed, n_jobs, reporter.hooks
                 )
                 with closing(collector):
                     reporter.on_finished(learner.run(policy, collector, reporter))

@@ -8,6 +8,7 @@ from typing import Any
 from stable_baselines3 import A2C, PPO, SAC, TD3
 
 from safepg_gym import checks
+from safepg_gym.agents.policies import POLICY_KEYWORDS
 from safepg_gym.meta import registry
 from safepg_gym.meta.protocol import MetaOptimizer
 
@@ -22,15 +23,6 @@ _FOREIGN_POLICY_KEYWORDS = (
     *("ortho_init", "optimizer_class", "optimizer_kwargs", "share_features_extractor", "normalize_images"),
     *("full_std", "use_expln", "squash_output", "clip_mean", "n_critics"),
 )
-
-
-def checked_gamma(name: str, value: Any) -> float:
-    gamma = checks.number(name, value)
-    if not 0 <= gamma <= 1:
-        raise ValueError(
-            f"{name} must lie between 0 and 1, got {value!r}. Pass a discount such as gamma=0.99."
-        )
-    return gamma
 
 
 @dataclass
@@ -54,7 +46,7 @@ class Settings:
         if self.update is not None:
             checks.choice("update", self.update, UPDATES)
         if self.gamma is not None:
-            self.gamma = checked_gamma("gamma", self.gamma)
+            self.gamma = checks.discount("gamma", self.gamma)
         if self.horizon is not None:
             self.horizon = checks.count("horizon", self.horizon, most=MAX_HORIZON)
         if isinstance(self.reward_range, str):
@@ -93,10 +85,20 @@ SETTINGS = tuple(each.name for each in fields(Settings))
 _KEYWORDS = (*SETTINGS, "policy_kwargs", "stats_window_size", "tensorboard_log", "verbose", "seed", "device")
 
 
+_HOMES = dict.fromkeys(POLICY_KEYWORDS, "policy_kwargs") | {
+    name: "meta_optimizer_kwargs"
+    for kind in registry.META_OPTIMIZERS.values()
+    for name in list(inspect.signature(kind).parameters)[1:]
+}
+
+
 def drop_foreign(keywords: dict[str, Any], policy_kwargs: dict[str, Any]) -> None:
     """Remove, with one warning, what was written for SB3's algorithms; refuse any other stranger."""
     theirs = {name for kind in (PPO, A2C, SAC, TD3) for name in inspect.signature(kind).parameters}
     foreign = [name for name in keywords if name in {*theirs, *_TRPO_KEYWORDS} and name not in _KEYWORDS]
+    for name in keywords.keys() - {*foreign, *_KEYWORDS}:
+        if home := _HOMES.get(name):
+            raise ValueError(f"{name} is not a keyword of SafeAdaptivePG. Pass {home}={{{name!r}: ...}}.")
     checks.keywords("SafeAdaptivePG", (name for name in keywords if name not in foreign), _KEYWORDS)
     in_policy = [name for name in policy_kwargs if name in _FOREIGN_POLICY_KEYWORDS]
     for names, source in ((foreign, keywords), (in_policy, policy_kwargs)):

@@ -12,7 +12,7 @@ from safepg_gym import checks
 from safepg_gym.agents.env_view import EnvView, keeps_rewards, layers
 from safepg_gym.agents.fingerprint import digest, made_with
 from safepg_gym.agents.normalization import require_frozen
-from safepg_gym.agents.settings import MAX_HORIZON, Settings, checked_gamma
+from safepg_gym.agents.settings import MAX_HORIZON, Settings
 from safepg_gym.envs.reward_ranges import stock_reward_range
 from safepg_gym.meta import registry
 from safepg_gym.meta.paper import Exact
@@ -34,7 +34,7 @@ def read_task(view: EnvView, settings: Settings) -> Task:
     _require_copies(view)
     gamma = settings.gamma
     if gamma is None:
-        gamma = checked_gamma("The env's gamma", (view.values("gamma") or [0.99])[0])
+        gamma = checks.discount("The env's gamma", (view.values("gamma") or [0.99])[0])
     ranges = settings.ranges or _declared_ranges(view)
     task = Task(gamma, _horizon(view, settings.horizon), *ranges)
     if issubclass(registry.lookup(settings.meta_optimizer), Exact):

@@ -8,12 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-# From this many entries on, a BLAS call beats plain loops.
-_BLAS_SIZE = 32
-
 
 class Plant(NamedTuple):
-    """Contiguous float64 arrays, for ``n`` states and ``m`` actions. Q weighs the state, R the action."""
+    """Contiguous arrays, for ``n`` states and ``m`` actions. Q weighs the state, R the action."""
 
     A: np.ndarray  # (n, n)
     B: np.ndarray  # (n, m)
@@ -29,37 +26,38 @@ class Plant(NamedTuple):
     start_high: np.ndarray
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, forceinline=True)
 def add_product(total: np.ndarray, matrix: np.ndarray, columns: np.ndarray) -> None:
-    """``total += matrix @ columns``."""
-    if matrix.size >= _BLAS_SIZE:
-        product = np.dot(matrix, columns)
-        for i in range(total.shape[0]):
-            for episode in range(total.shape[1]):
-                total[i, episode] += product[i, episode]
-        return
-    for i in range(matrix.shape[0]):
-        for j in range(matrix.shape[1]):
+    """``total += matrix @ columns``. A BLAS call here, even if never taken, would slow small plants."""
+    singles = matrix.shape[1] % 4
+    for i in range(len(matrix)):
+        for j in range(singles):
             weight = matrix[i, j]
-            for episode in range(total.shape[1]):
-                total[i, episode] += weight * columns[j, episode]
+            for n in range(total.shape[1]):
+                total[i, n] += weight * columns[j, n]
+        for j in range(singles, matrix.shape[1], 4):  # four terms for each trip to memory
+            a, b, c, d = matrix[i, j], matrix[i, j + 1], matrix[i, j + 2], matrix[i, j + 3]
+            for n in range(total.shape[1]):
+                first_two = a * columns[j, n] + b * columns[j + 1, n]
+                total[i, n] += first_two + (c * columns[j + 2, n] + d * columns[j + 3, n])
 
 
-@njit(cache=True, nogil=True)
-def _charge(rewards: np.ndarray, weights: np.ndarray, columns: np.ndarray, centre: np.ndarray) -> None:
+@njit(cache=True, nogil=True, forceinline=True)
+def _charge(rewards: np.ndarray, weights: np.ndarray, columns: np.ndarray, centre: np.ndarray | None) -> None:
     """Subtract the quadratic form of ``columns - centre`` from each reward."""
     for i in range(weights.shape[0]):
         for j in range(i + 1):
             weight = weights[i, i] if i == j else weights[i, j] + weights[j, i]
             if weight != 0.0:
-                centre_i, centre_j = centre[i], centre[j]
+                zero = columns.dtype.type(0)
+                centre_i, centre_j = (zero, zero) if centre is None else (centre[i], centre[j])
                 for episode in range(len(rewards)):
                     rewards[episode] -= (
                         weight * (columns[i, episode] - centre_i) * (columns[j, episode] - centre_j)
                     )
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, forceinline=True)
 def _clip(columns: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> None:
     for i in range(columns.shape[0]):
         low, high = lows[i], highs[i]
@@ -67,7 +65,7 @@ def _clip(columns: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> None:
             columns[i, episode] = min(max(columns[i, episode], low), high)
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, forceinline=True)
 def advance(
     plant: Plant,
     states: np.ndarray,
@@ -83,11 +81,14 @@ def advance(
     _clip(actions, plant.action_low, plant.action_high)
     rewards[:] = 0.0
     _charge(rewards, plant.Q, states, plant.set_point)
-    _charge(rewards, plant.R, actions, np.zeros(len(actions)))
+    _charge(rewards, plant.R, actions, None)
     for i in range(len(states)):
         std = plant.noise_std[i]
-        for episode in range(len(rewards)):
-            next_states[i, episode] = std * noise[i, episode] if std else 0.0
+        if std:
+            for episode in range(len(rewards)):
+                next_states[i, episode] = std * noise[i, episode]
+        else:
+            next_states[i] = 0.0
     add_product(next_states, plant.A, states)
     add_product(next_states, plant.B, actions)
     _clip(next_states, plant.state_low, plant.state_high)

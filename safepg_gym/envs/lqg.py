@@ -10,8 +10,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike
 
+from safepg_gym import checks
 from safepg_gym.envs import truth
-from safepg_gym.envs.checks import checked_count, checked_gamma, checked_numbers, checked_vector, refusal
+from safepg_gym.envs.arrays import checked_numbers, checked_vector, refusal
 from safepg_gym.envs.dynamics import Plant, advance
 from safepg_gym.envs.rendering import draw_frame
 
@@ -205,7 +206,7 @@ class _LQGBase:
 
     @gamma.setter
     def gamma(self, value: float) -> None:
-        self._gamma = checked_gamma(value)
+        self._gamma = checks.discount("gamma", value)
 
     @property
     def horizon(self) -> int | None:
@@ -214,7 +215,7 @@ class _LQGBase:
 
     @horizon.setter
     def horizon(self, value: int | None) -> None:
-        value = None if value is None else checked_count("horizon", value)
+        value = None if value is None else checks.count("horizon", value)
         self._check_reachable(value)
         self._horizon = value
 
@@ -390,10 +391,10 @@ class LQGVectorEnv(_LQGBase, VectorEnv):
         render_mode: str | None = None,
         **settings: Any,
     ) -> None:
-        self.num_envs = checked_count("num_envs", num_envs)
+        self.num_envs = checks.count("num_envs", num_envs)
         self._set_up(self.num_envs, horizon, gamma, render_mode, settings)
         if max_episode_steps not in (None, -1):  # -1 is Gymnasium's "no limit"
-            limit = checked_count("max_episode_steps", max_episode_steps)
+            limit = checks.count("max_episode_steps", max_episode_steps)
             self.horizon = min(limit, self.horizon or limit)
         self._steps, self._ended = np.zeros(self.num_envs, np.int64), np.zeros(self.num_envs, bool)
         self._was_reset = False

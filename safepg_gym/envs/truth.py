@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.linalg import solve_discrete_are
 
-from safepg_gym.envs.checks import checked_count, checked_gamma, checked_numbers, checked_vector, refusal
+from safepg_gym import checks
+from safepg_gym.envs.arrays import checked_numbers, checked_vector, refusal
 from safepg_gym.envs.dynamics import Plant
 from safepg_gym.envs.truth_linear import clipping_error, return_and_gradient
 from safepg_gym.envs.truth_scalar import refined_returns
@@ -79,7 +80,7 @@ def optimal_gain(plant: Plant, gamma: float) -> np.ndarray:
 
     That policy also has an intercept, unless the set point and the action box are centred on 0.
     """
-    root = math.sqrt(checked_gamma(gamma))
+    root = math.sqrt(checks.discount("gamma", gamma))
     A, B, Q, R = root * plant.A, root * plant.B, (plant.Q + plant.Q.T) / 2, (plant.R + plant.R.T) / 2
     try:
         cost_to_go = solve_discrete_are(A, B, Q, R)
@@ -116,9 +117,9 @@ def _is_bounded_scalar(plant: Plant) -> bool:
 
 def _steps(plant: Plant, gamma: float, horizon: int | None) -> int:
     """The horizon, or for an endless episode, the step after which all rewards together are negligible."""
-    gamma = checked_gamma(gamma)
+    gamma = checks.discount("gamma", gamma)
     if horizon is not None:
-        return checked_count("horizon", horizon)
+        return checks.count("horizon", horizon)
     state = np.maximum(plant.set_point - plant.state_low, plant.state_high - plant.set_point)
     action = np.maximum(-plant.action_low, plant.action_high)
     if gamma > 0.9999 or np.isinf(state).any():
@@ -144,8 +145,8 @@ def _settled(estimates: Iterable[tuple[float, float]]) -> float:
 def _closed_form(
     plant: Plant, weights: np.ndarray, std: np.ndarray, gamma: float, horizon: int | None
 ) -> tuple[float, np.ndarray]:
-    horizon = None if horizon is None else checked_count("horizon", horizon)
-    return return_and_gradient(plant, weights, std, checked_gamma(gamma), horizon)
+    horizon = None if horizon is None else checks.count("horizon", horizon)
+    return return_and_gradient(plant, weights, std, checks.discount("gamma", gamma), horizon)
 
 
 def _unless_clipped(

@@ -28,6 +28,8 @@ def moved(parameters: Parameters, coordinate: int, change: float) -> Parameters:
 class BatchMethod(MetaOptimizer):
     """Streams each batch into sums, and carries the baseline from one batch to the next."""
 
+    precision = np.float32  # twice as fast, and its rounding is far below any batch's sampling error
+
     def __init__(self, problem: Problem, estimator: str, batch_size: int) -> None:
         super().__init__(problem)
         require_plain_steps(problem)

@@ -78,15 +78,15 @@ def _reduce(
     moments: np.ndarray,
     baseline_sums: np.ndarray,
 ) -> None:
-    steps, episodes = rewards.shape
+    (steps, episodes), real = rewards.shape, rewards.dtype.type  # sums over the batch are in float64
     for output in range(choices.shape[1]):
-        precision = 1 / std[output]
+        precision = real(1 / std[output])
         for feature in range(features.shape[1]):
-            scores, samples = np.zeros(episodes), np.zeros(episodes)
-            weight = 0.0
+            scores, samples = np.zeros(episodes, real), np.zeros(episodes, real)
+            weight = real(0)
             for t in range(steps):
-                discount, offset = discounts[t], baseline[t, output, feature]
-                weighted = weight = 0.0
+                discount, offset = real(discounts[t]), real(baseline[t, output, feature])
+                weighted = weight = real(0)
                 for n in range(episodes):
                     score = scores[n] + precision * features[t, feature, n] * choices[t, output, n]
                     payment = discount * rewards[t, n]

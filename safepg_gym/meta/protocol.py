@@ -97,6 +97,8 @@ class MetaOptimizer(ABC):
     stops_by_itself = False
     #: Whether the loop should check every feature against ``problem.feature_bound``.
     needs_bounded_features = False
+    #: The compiled simulator works in this. Other collectors give float64.
+    precision: type[np.floating] = np.float64
     #: How many tests it has dropped, over the whole run.
     abandoned = 0
 

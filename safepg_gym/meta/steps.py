@@ -35,6 +35,10 @@ class Steps(NamedTuple):
         rows = np.append(0, np.cumsum(self.lengths))[cuts]
         return list(zip(*(starmap(slice, pairwise(each.tolist())) for each in (cuts, rows)), strict=True))
 
+    def thinned(self, rows: int) -> slice:
+        """About so many rows, evenly spread. The stride is odd, so as to miss no time of an even horizon."""
+        return slice(None, None, len(self.times) // rows | 1)
+
     def last(self, episodes: int) -> "Steps":
         lengths = self.lengths[-episodes:]
         first = len(self.rewards) - lengths.sum()

@@ -13,7 +13,9 @@ from safepg_gym.meta.protocol import Chunk, Parameters, Problem
 from safepg_gym.rollouts.head import Head
 
 # A chunk of this many numbers fits a core's cache.
-_CHUNK_NUMBERS = 2**17
+_CHUNK_NUMBERS = 2**18
+# Fewer episodes than this leave the vector units idle, so a chunk may outgrow the cache to hold them.
+_WIDE_CHUNK, _MAX_CHUNK_NUMBERS = 64, 2**22
 
 
 @dataclass
@@ -41,29 +43,28 @@ class Meter:
 class Tally(NamedTuple):
     """What the loop checks and logs of a chunk, whatever the meta-optimizer makes of it."""
 
-    returns: np.ndarray  # undiscounted
     lengths: np.ndarray
     timesteps: int
     discounted_total: float
     lowest_reward: float
     highest_reward: float
-    lowest_return: float  # discounted
-    highest_return: float
+    returns: np.ndarray  # undiscounted, of the last few episodes
+    discounted_returns: np.ndarray  # of the same
     largest_feature: float  # 0 unless it was measured
 
 
 class Reducer(NamedTuple):
     summarize: Callable[[Chunk], Any]
     gamma: float
+    returns_wanted: int
     measures_features: bool
 
     def __call__(self, chunk: Chunk) -> tuple[Tally, Any]:
-        returns = np.zeros(len(chunk.lengths))
-        figures = _tally(chunk.rewards, chunk.lengths, self.gamma, returns)
+        figures = _tally(chunk.rewards, chunk.lengths, self.gamma, self.returns_wanted)
         if not math.isfinite(figures[1]):
             raise ValueError("The env gave a reward that is NaN or infinite. Make its rewards finite.")
         largest = float(np.abs(chunk.features).max()) if self.measures_features else 0.0
-        return Tally(returns, chunk.lengths, *figures, largest), self.summarize(chunk)
+        return Tally(chunk.lengths, *figures, largest), self.summarize(chunk)
 
 
 class Collector(ABC):
@@ -74,7 +75,8 @@ class Collector(ABC):
 
     def __init__(self, head: Head, problem: Problem, meter: Meter, seed: np.random.SeedSequence) -> None:
         self.head, self.horizon, self.meter, self.seed = head, problem.horizon, meter, seed
-        self.chunk_size = max(_CHUNK_NUMBERS // (self.horizon * (head.features.size + head.n_outputs + 1)), 1)
+        numbers = self.horizon * (head.features.size + head.n_outputs + 1)
+        self.chunk_size = max(_CHUNK_NUMBERS // numbers, min(_WIDE_CHUNK, _MAX_CHUNK_NUMBERS // numbers), 1)
 
     @abstractmethod
     def collect(self, parameters: Parameters, episodes: int, reduce: Reducer) -> Iterator[tuple[Tally, Any]]:
@@ -102,25 +104,25 @@ class Collector(ABC):
             yield tally, summary
 
 
-@njit(cache=True, nogil=True, fastmath={"contract"})
+@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
 def _tally(
-    rewards: np.ndarray, lengths: np.ndarray, gamma: float, returns: np.ndarray
-) -> tuple[int, float, float, float, float, float]:
-    episodes = len(lengths)
-    discounted, lowest, highest = np.zeros(episodes), np.zeros(episodes), np.zeros(episodes)
-    discount = 1.0
+    rewards: np.ndarray, lengths: np.ndarray, gamma: float, returns_wanted: int
+) -> tuple[int, float, float, float, np.ndarray, np.ndarray]:
+    first = max(len(lengths) - returns_wanted, 0)
+    returns, discounted = np.zeros(len(lengths) - first), np.zeros(len(lengths) - first)
+    # A column's extremes vectorise, where those of the whole array would not.
+    lows, highs = np.zeros_like(rewards[0]), np.zeros_like(rewards[0])
+    total, discount = 0.0, 1.0
     for t in range(len(rewards)):
-        for n in range(episodes):
+        paid, last = rewards.dtype.type(0), rewards[t, first:]
+        for n in range(len(lengths)):
             reward = rewards[t, n]
-            returns[n] += reward
-            discounted[n] += discount * reward
-            lowest[n], highest[n] = min(lowest[n], reward), max(highest[n], reward)
-        discount *= gamma
-    timesteps, total = 0, 0.0
-    low, high, worst, best = 0.0, 0.0, discounted[0], discounted[0]
-    for n in range(episodes):
-        timesteps += lengths[n]
-        total += discounted[n]
-        low, high = min(low, lowest[n]), max(high, highest[n])
-        worst, best = min(worst, discounted[n]), max(best, discounted[n])
-    return timesteps, total, low, high, worst, best
+            paid, lows[n], highs[n] = paid + reward, min(lows[n], reward), max(highs[n], reward)
+        for n in range(len(last)):
+            returns[n] += last[n]
+            discounted[n] += discount * last[n]
+        total, discount = total + discount * paid, discount * gamma
+    timesteps, lowest, highest = 0, lows[0], highs[0]
+    for n in range(len(lengths)):
+        timesteps, lowest, highest = timesteps + lengths[n], min(lowest, lows[n]), max(highest, highs[n])
+    return timesteps, total, lowest, highest, returns, discounted

@@ -1,9 +1,9 @@
 """The compiled, threaded collector, for the built-in envs under a linear policy."""
 
-import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,14 @@ from safepg_gym.envs.dynamics import Plant, advance
 from safepg_gym.meta.protocol import Chunk, Parameters, Problem
 from safepg_gym.rollouts.collector import Collector, Meter, Reducer, Tally
 from safepg_gym.rollouts.head import Head, sample_gaussian
+from safepg_gym.rollouts.noise import draw
 
-# Noise is drawn in blocks of about this many numbers, each from its own seed.
-_BLOCK_NUMBERS = 2**19
-# Below this many chunks, handing work to a thread costs more than it saves.
-_THREADED_CHUNKS = 8
+# Below this many features in a request, handing work to threads costs more than it saves.
+_THREADED_NUMBERS = 2**19
 
 
 class CompiledCollector(Collector):
-    """Noise is most of the cost and does not depend on the policy, so threads draw it ahead of need."""
+    """Each chunk has its own stretch of the random sequence, so it makes no difference who runs it."""
 
     keeps_feature_bound = True
 
@@ -33,58 +32,39 @@ class CompiledCollector(Collector):
         seed: np.random.SeedSequence,
         plant: Plant,
         threads: int,
+        precision: type[np.floating],
     ) -> None:
         super().__init__(head, problem, meter, seed)
-        self._plant, self._threads = plant, threads
+        self._plant, self._threads = Plant(*(part.astype(precision) for part in plant)), threads
         self._pool = ThreadPoolExecutor(threads)
-        self._noise_rows = head.n_outputs + (len(plant.A) if plant.noise_std.any() else 0)
-        # Narrower chunks would leave the vector units idle.
-        self.chunk_size = max(self.chunk_size, min(32, 2**22 // (self.horizon * head.features.size)))
-        full = max(_BLOCK_NUMBERS // (self.horizon * self._noise_rows), self.chunk_size)
-        # Blocks start small, so that a short run draws little.
-        sizes = (min(64 << min(block, 20), full) for block in itertools.count())
-        self._blocks = self._in_order(self._draw, ((size, *seed.spawn(1)) for size in sizes))
-        self._starts = self._noise = np.empty((0, 0))
+        states = len(plant.A)
+        rows = head.n_outputs + (states if plant.noise_std.any() else 0)
+        self._shape, self._numbers = (states, self.horizon, rows), states + self.horizon * rows
+        self._position = int(seed.generate_state(1, np.uint64)[0]) >> 2  # leaves room to count on in an int64
 
     def collect(self, parameters: Parameters, episodes: int, reduce: Reducer) -> Iterator[tuple[Tally, Any]]:
-        def run(starts: np.ndarray, noise: np.ndarray) -> tuple[Tally, Any]:
-            return reduce(simulate(self._plant, self.head, parameters, starts, noise))
+        def run(position: int, size: int) -> tuple[Tally, Any]:
+            return reduce(simulate(self._plant, self.head, parameters, *draw(position, *self._shape, size)))
 
         episodes = self.meter.affordable(episodes, self.horizon)
-        threaded = self._threads > 1 and episodes >= _THREADED_CHUNKS * self.chunk_size
-        return self._counted(
-            (self._in_order if threaded else itertools.starmap)(run, self._randomness(episodes))
-        )
+        is_large = episodes * self.horizon * self.head.features.size >= _THREADED_NUMBERS
+        is_threaded = self._threads > 1 and episodes > self.chunk_size and is_large
+        return self._counted((self._on_threads if is_threaded else starmap)(run, self._chunks(episodes)))
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-        # The generator refers back to this collector; closing it frees its blocks now.
-        self._blocks = iter(())
 
-    def _randomness(self, episodes: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        while episodes:
-            if not len(self._starts):
-                self._starts, self._noise = next(self._blocks)
-            size = min(episodes, self.chunk_size, len(self._starts))
-            # The numbers are i.i.d., so a slice may be read in whichever shape suits the kernel.
-            yield self._starts[:size].reshape(-1, size), self._noise[:size].reshape(self.horizon, -1, size)
-            self._starts, self._noise = self._starts[size:], self._noise[size:]
-            episodes -= size
+    def _chunks(self, episodes: int) -> Iterator[tuple[int, int]]:
+        for first in range(0, episodes, self.chunk_size):
+            position, size = self._position, min(self.chunk_size, episodes - first)
+            self._position += size * self._numbers
+            yield position, size
 
-    def _draw(self, episodes: int, seed: np.random.SeedSequence) -> tuple[np.ndarray, np.ndarray]:
-        rng = np.random.Generator(np.random.SFC64(seed))
-        noise = np.empty((episodes, self.horizon * self._noise_rows))
-        fill_normal(rng, noise.ravel())
-        return rng.random((episodes, len(self._plant.A))), noise
-
-    def _in_order(self, function: Callable[..., Any], arguments: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
-        """``starmap`` on the pool, a few calls ahead; on one thread, in place."""
-        if self._threads == 1:
-            yield from itertools.starmap(function, arguments)
-            return
+    def _on_threads(self, run: Callable[[int, int], Any], chunks: Iterator[tuple[int, int]]) -> Iterator[Any]:
+        """In order, and only a few chunks ahead, so that memory stays flat."""
         pending: deque[Future[Any]] = deque()
-        for each in arguments:
-            pending.append(self._pool.submit(function, *each))
+        for chunk in chunks:
+            pending.append(self._pool.submit(run, *chunk))
             if len(pending) > self._threads:
                 yield pending.popleft().result()
         while pending:
@@ -94,22 +74,16 @@ class CompiledCollector(Collector):
 def simulate(
     plant: Plant, head: Head, parameters: Parameters, starts: np.ndarray, noise: np.ndarray
 ) -> Chunk:
-    """Episodes for given randomness.
+    """Episodes for given randomness, in the precision of ``plant``.
 
-    ``starts`` is uniform on [0, 1), (states, episodes). ``noise`` is standard normal, (steps, rows, episodes):
-    a row for each action, then one for each state if the plant has process noise.
+    ``starts`` is uniform on [0, 1), (states, episodes). ``noise`` is standard normal, (steps, rows,
+    episodes): a row for each action, then one for each state if the plant has process noise.
     """
-    steps, _, episodes = noise.shape
-    features, rewards = np.empty((steps, head.features.size, episodes)), np.empty((steps, episodes))
-    _simulate(plant, *parameters, head.centre, starts, noise, features, rewards)
-    choices = np.ascontiguousarray(noise[:, : head.n_outputs])
-    return Chunk(features, choices, rewards, np.full(episodes, steps))
-
-
-@njit(cache=True, nogil=True)
-def fill_normal(rng: np.random.Generator, out: np.ndarray) -> None:
-    for i in range(len(out)):
-        out[i] = rng.standard_normal()
+    theta, std = parameters
+    assert std is not None
+    choices = noise[:, : len(theta)].astype(plant.A.dtype, order="C", copy=False)
+    features, rewards, lengths = _simulate(plant, theta, std, head.centre, starts, choices, noise)
+    return Chunk(features, choices, rewards, lengths)
 
 
 @njit(cache=True, nogil=True)
@@ -119,27 +93,27 @@ def _simulate(
     std: np.ndarray,
     centre: np.ndarray,
     starts: np.ndarray,
+    choices: np.ndarray,
     noise: np.ndarray,
-    features: np.ndarray,
-    rewards: np.ndarray,
-) -> None:
-    n_states, episodes = starts.shape
-    states, next_states, actions = (
-        np.empty(starts.shape),
-        np.empty(starts.shape),
-        np.empty((len(theta), episodes)),
-    )
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    (n_states, episodes), (n_actions, n_features), steps = starts.shape, theta.shape, len(noise)
+    real = choices.dtype
+    weights, scales, offsets = theta.astype(real), std.astype(real), centre.astype(real)
+    features, rewards = np.empty((steps, n_features, episodes), real), np.empty((steps, episodes), real)
+    states, next_states = np.empty(starts.shape, real), np.empty(starts.shape, real)
+    actions = np.empty((n_actions, episodes), real)
     for i in range(n_states):
         low, width = plant.start_low[i], plant.start_high[i] - plant.start_low[i]
         for n in range(episodes):
             states[i, n] = low + width * starts[i, n]
-    for t in range(len(noise)):
+    for t in range(steps):
         for i in range(n_states):
             for n in range(episodes):
                 features[t, i, n] = np.float32(states[i, n])  # as the env observes it
-        for i in range(n_states, features.shape[1]):
+        for i in range(n_states, n_features):
             for n in range(episodes):
                 features[t, i, n] = 1.0
-        sample_gaussian(theta, std, features[t], centre, noise[t], actions)
-        advance(plant, states, actions, noise[t, len(theta) :], next_states, rewards[t])
+        sample_gaussian(weights, scales, features[t], offsets, choices[t], actions)
+        advance(plant, states, actions, noise[t, n_actions:], next_states, rewards[t])
         states, next_states = next_states, states
+    return features, rewards, np.full(episodes, steps)

@@ -74,7 +74,7 @@ class Head:
         return actions.astype(self.space.dtype, copy=False)
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True, nogil=True, forceinline=True)
 def sample_gaussian(
     theta: np.ndarray,
     std: np.ndarray,

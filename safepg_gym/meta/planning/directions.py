@@ -34,7 +34,7 @@ class Direction(NamedTuple):
 
 def directions(problem: Problem, current: Parameters, scored: Scored, gradient: Estimates) -> list[Direction]:
     """The directions worth a line search."""
-    rows = slice(None, None, max(len(scored.visits) // _FISHER_ROWS, 1) | 1)
+    rows = scored.sample.steps.thinned(_FISHER_ROWS)
     features, visits = scored.sample.steps.features[rows].astype(float), scored.visits[rows]
     information = np.ones((len(visits), len(current.theta)))
     if scored.logits is not None:

@@ -9,7 +9,7 @@ from scipy.optimize import minimize_scalar
 from safepg_gym.meta import wealth
 from safepg_gym.meta.planning.directions import Direction
 from safepg_gym.meta.planning.pool import state_weights
-from safepg_gym.meta.planning.rehearsal import LEAST_TRIALS, Rehearsal
+from safepg_gym.meta.planning.rehearsal import Rehearsal
 from safepg_gym.meta.planning.slopes import Scored
 from safepg_gym.meta.protocol import Parameters
 from safepg_gym.meta.ratios import Move, row_dots
@@ -59,12 +59,10 @@ class Line:
     def __init__(
         self, current: Parameters, scored: Scored, rehearsal: Rehearsal, direction: Direction
     ) -> None:
-        sample, steps = scored.sample, scored.sample.steps
-        self._steps = steps = steps.last(
-            max(_ROWS * len(steps.lengths) // len(steps.times), 2 * LEAST_TRIALS)
-        )
-        rows, shares = slice(-len(steps.times), None), sample.episode_weights[-len(steps.lengths) :]
-        self._weights, self._shares = sample.action_weights[rows], shares / shares.sum()
+        sample = scored.sample.recent(_ROWS)
+        self._steps = steps = sample.steps
+        rows, shares = slice(-len(steps.times), None), sample.episode_weights
+        self._weights, self._shares = sample.action_weights, shares / shares.sum()
         self._credits = scored.credits[direction.trace, rows] / shares.sum()
         direction = direction.over(np.abs(direction.vector).max())  # within float32's range
         change, log_scales = _parts(current, direction.vector)

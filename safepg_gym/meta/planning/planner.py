@@ -26,8 +26,7 @@ _LEEWAY = 0.8
 # The share by which a gain's forecast may err, beyond its sampling error.
 _MODEL_ERROR = 0.3
 # The range of the longest step allowed, in Fisher units.
-_REACH = (0.5, 2.2)
-DEBUG = False
+_REACH = (0.5, 3.0)
 
 
 class Candidate(NamedTuple):
@@ -86,9 +85,6 @@ class Planner:
         if forecast is None:
             return Plan(None, math.inf, self._make_room(known / 2, gradients))
         episodes = threshold / forecast.growth.max()
-        DEBUG and print(
-            f"known {known:.0f} fresh {self._fresh} {forecast.direction[3:]} z {forecast.direction.slope / forecast.direction.error:.1f} len {forecast.length:.2f} k {forecast.floor / self.schedule.span:.2f} gain {forecast.gain:.3g} T {episodes:.0f}"
-        )
         if episodes > _LEEWAY * most:
             return Plan(None, episodes, self._make_room(known, gradients))
         noise_share = max(forecast.direction.noise_share, (forecast.error / forecast.gain) ** 2)

@@ -30,6 +30,13 @@ class Sample(NamedTuple):
     state_weights: np.ndarray  # (steps,)
     episode_weights: np.ndarray  # (episodes,)
 
+    def recent(self, steps: int) -> "Sample":
+        """The newest episodes: about so many steps, or more if that would be too few episodes."""
+        total, episodes = len(self.steps.times), len(self.steps.lengths)
+        kept = self.steps.last(max(steps * episodes // total, 8 * _LEAST_EPISODES))
+        rows, weights = slice(-len(kept.times), None), self.episode_weights[-len(kept.lengths) :]
+        return Sample(kept, self.action_weights[rows], self.state_weights[rows], weights)
+
 
 class Pool:
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from safepg_gym.meta.planning.slopes import Scored
 from safepg_gym.meta.ratios import Move, Ratios
 from safepg_gym.meta.steps import sums_before
 
-LEAST_TRIALS, _MOST_TRIALS = 64, 512
+_LEAST_TRIALS, _MOST_TRIALS = 64, 512
 _ROWS = 2**14
 # Steps that are discounted further matter little, and following the candidate there only spreads the weights.
 _LEAST_DISCOUNT = 0.15
@@ -30,7 +30,7 @@ class Rehearsal:
     def __init__(self, schedule: Schedule, scored: Scored, tolerance: float) -> None:
         self.span, self._tolerance = schedule.span, tolerance
         steps = scored.sample.steps
-        wanted = int(np.clip(_ROWS * len(steps.lengths) / len(steps.times), LEAST_TRIALS, _MOST_TRIALS))
+        wanted = int(np.clip(_ROWS * len(steps.lengths) / len(steps.times), _LEAST_TRIALS, _MOST_TRIALS))
         recent = steps.last(min(wanted, len(steps.lengths)))
         rows, copies = np.arange(-len(recent.times), 0), round(wanted / len(recent.lengths))
         paid, settlement, predicted, most = schedule.payments(recent, scored.values[rows])

@@ -15,12 +15,10 @@ from safepg_gym.meta.steps import Steps
 
 _MAX_LINES, _MAX_SQUARES, _MAX_WAVES, _MAX_TIMED = 512, 64, 96, 16
 _WAVES_PER_INPUT = 8
-_FREQUENCIES = (0.5, 2.0)
+_FREQUENCIES = (0.5, 2.0)  # per standard deviation of the inputs
 _TRACE = 0.8
-_RIDGE = 0.1
-_WAVE_RIDGE = 1.0
-_FIT_POWER = 0.5
-_ROWS_AT_ONCE = 2_048
+_RIDGE, _WAVE_RIDGE = 0.1, 1.0  # in steps' worth of evidence that a weight is zero
+_FIT_ROWS, _ROWS_AT_ONCE = 2**16, 2_048
 
 
 class ValueFunction(NamedTuple):
@@ -80,14 +78,16 @@ def _directions(inputs: int) -> tuple[np.ndarray, int, int]:
 
 def fit(problem: Problem, sample: Sample) -> ValueFunction:
     """The value function of the policy for which ``sample`` is restated."""
+    sample = sample.recent(_FIT_ROWS)
     steps, gamma = sample.steps, problem.gamma
-    inputs = steps.features[:: max(len(steps.times) // 4_096, 1) | 1, : problem.n_inputs].astype(float)
+    inputs = steps.features[steps.thinned(4_096), : problem.n_inputs].astype(float)
     centre, spread = inputs.mean(axis=0), inputs.std(axis=0)
     scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-6 * np.abs(centre) + 1e-30)
     times = np.arange(problem.horizon)
     clock = np.maximum(min(gamma, 1 - 1 / problem.horizon) ** times[::-1], 1e-4).astype(np.float32)
     value = ValueFunction(centre, scale, clock, np.empty(0))
-    weights = sample.state_weights * np.maximum(gamma ** (_FIT_POWER * times), 1e-6)[steps.times]
+    # Late steps matter less, but early ones bootstrap from them: hence the root of the discount.
+    weights = sample.state_weights * np.maximum(gamma ** (times / 2), 1e-6)[steps.times]
     directions, _, n_low = _directions(len(centre))
     ridge = np.full(len(directions), _WAVE_RIDGE)
     ridge[: n_low + min(n_low, _MAX_TIMED) + 2], ridge[0] = _RIDGE, 1e-6

@@ -1,7 +1,6 @@
-"""Checks on the arguments of the LQG envs and their true returns."""
+"""Checks on the array arguments of the LQG envs and their true returns."""
 
 import reprlib
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -30,15 +29,3 @@ def checked_vector(name: str, value: Any, size: int, allow_infinite: bool = Fals
     if array.shape not in ((), (size,)):
         raise refusal(name, f"must have shape ({size},)", value, "Give one number, or one a dimension.")
     return np.full(size, array)
-
-
-def checked_count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise refusal(name, "must be a positive integer", value, "Give a whole number, such as 50.")
-    return int(value)
-
-
-def checked_gamma(value: Any) -> float:
-    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
-        raise refusal("gamma", "must lie between 0 and 1", value, "It is the discount: try 0.95.")
-    return float(value)

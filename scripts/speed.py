@@ -10,6 +10,7 @@ import itertools
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 
 import gymnasium as gym
@@ -21,6 +22,7 @@ from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from safepg_gym import SafeAdaptivePG
+from safepg_gym.rollouts.stepping import SEEDED_CHUNK_STEPS
 
 LEARNERS = {
     "betting": {},
@@ -48,7 +50,7 @@ def header(title: str, *cells: str) -> None:
 def learning_rate(make_env, steps: float, options: dict) -> tuple[float, float]:
     """Steps a second, and peak megabytes."""
     options = {"policy": "LinearPolicy", "seed": 0} | options
-    SafeAdaptivePG(env=make_env(), **options).learn(steps // 20)  # loads the kernels
+    SafeAdaptivePG(env=make_env(), **options).learn(min(steps // 20, 10**6))  # loads the kernels
     model = SafeAdaptivePG(env=make_env(), **options)
     elapsed = seconds(partial(model.learn, steps))
     return model.num_timesteps / elapsed, peak_megabytes()
@@ -56,7 +58,7 @@ def learning_rate(make_env, steps: float, options: dict) -> tuple[float, float]:
 
 def beside_limit(make_env, steps: float, learner: str, limit: float, unit: float) -> str:
     rate, peak = in_new_process(learning_rate, make_env, steps, LEARNERS[learner])
-    return f"{rate / unit:,.{int(rate < 100 * unit)}f} ({rate / limit:.2f}; {peak:.0f} MB)"
+    return f"{rate / unit:,.{int(rate < 100 * unit)}f} ({rate / limit:.2g}; {peak:.0f} MB)"
 
 
 def peer_rate(name: str, env) -> float:
@@ -68,7 +70,7 @@ def peer_rate(name: str, env) -> float:
 
 
 def peer_rates(make_env, unit: float) -> list[str]:
-    return [f"{peer_rate(name, make_env()) / unit:.2g}".replace("nan", "") for name in PEERS]
+    return [f"{float(f'{peer_rate(name, make_env()) / unit:.2g}'):g}".replace("nan", "") for name in PEERS]
 
 
 def bare_rate(env, actions: np.ndarray) -> float:
@@ -84,12 +86,19 @@ def bare_rate(env, actions: np.ndarray) -> float:
 def compiled() -> None:
     learners, normals = ("betting", "Bernstein", "fixed"), normals_per_second()
     title = "Compiled LQG: millions of steps a second (share of the limit; peak memory)"
-    header(title, "States", "Horizon", "Noise alone", *learners, *PEERS)
+    header(title, "States", "Horizon", "Steps", "Noise alone", *learners, *PEERS)
     for states, horizon in ((1, 20), (1, 1_000), (8, 20), (8, 1_000), (64, 20), (64, 1_000)):
         make_env = partial(lqg, states, horizon)
-        limit, steps = normals / make_env().action_space.shape[0], 10**8 // states
+        limit, steps = normals / make_env().action_space.shape[0], 2e8 if states < 64 else 3e6
         ours = [beside_limit(make_env, steps, name, limit, 1e6) for name in learners]
-        row(states, horizon, f"{limit / 1e6:.0f}", *ours, *peer_rates(partial(make_vec_env, make_env), 1e6))
+        row(
+            states,
+            horizon,
+            f"{steps:.0e}",
+            f"{limit / 1e6:,.0f}",
+            *ours,
+            *peer_rates(partial(make_vec_env, make_env), 1e6),
+        )
 
 
 def stepped() -> None:
@@ -126,6 +135,19 @@ def workers() -> None:
             row(f"{step_seconds * 1e3:g} ms", n_jobs, f"{rate:,.0f}", f"{rate / first_rate:.2f}", same)
 
 
+def chunks() -> None:
+    """What a chunk costs the learner's process, which no number of workers can share."""
+    header("One chunk, 0.2 ms a step", "Policy", "Episodes", "Worker ms", "Learner ms")
+    for policy in ("LinearPolicy", "MlpPolicy"):
+        SafeAdaptivePG(policy, cart(20), n_jobs=2).learn(20_000)
+        model = SafeAdaptivePG(policy, cart(20, step_seconds=2e-4), gamma=0.9, seed=0, n_jobs=2)
+        start = time.process_time()
+        elapsed = seconds(partial(model.learn, 100_000))
+        share = SEEDED_CHUNK_STEPS / model.num_timesteps
+        learner = (time.process_time() - start) * share
+        row(policy, SEEDED_CHUNK_STEPS // 20, f"{2e3 * elapsed * share:.0f}", f"{1e3 * learner:.1f}")
+
+
 def growth() -> None:
     header("Ten times the size, compiled", "Problem", "Steps", "Seconds", "Peak MB")
     for name, make_env, steps in (
@@ -160,7 +182,9 @@ def calls() -> None:
 
 
 def main() -> None:
-    sections = {each.__name__: each for each in (compiled, stepped, vectorised, workers, growth, calls)}
+    sections = {
+        each.__name__: each for each in (compiled, stepped, vectorised, workers, chunks, growth, calls)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; all by default")
     for name in parser.parse_args().sections or sections:

@@ -120,7 +120,7 @@ class SafeAdaptivePG(BaseAlgorithm):
         if kwargs.get("meta_optimizer", "betting") == "betting":
             kwargs.setdefault("update", "natural")
         if not EnvView(env).values("gamma"):
-            kwargs.setdefault("gamma", model.gamma)
+            kwargs.setdefault("gamma", vars(model).get("gamma"))
         options |= checks.mapping("policy_kwargs", kwargs.pop("policy_kwargs", None))
         improver = cls("MlpPolicy", env, policy_kwargs=options, **kwargs)
         for mine, theirs in zip(improver.policy.hidden, hidden, strict=True):

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numba import njit
 
 from safepg_gym.meta.protocol import Parameters
 
@@ -28,8 +29,13 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return (columns - np.log(np.exp(columns).sum(axis=0))).T
 
 
+@njit(cache=True, nogil=True)
 def row_dots(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", left, right)
+    dots = np.zeros(len(left))
+    for row in range(len(left)):
+        for i in range(left.shape[1]):
+            dots[row] += left[row, i] * right[row, i]
+    return dots
 
 
 def softmax_ratios(logits: np.ndarray, change: np.ndarray, choices: np.ndarray) -> Ratios:

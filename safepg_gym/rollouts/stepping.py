@@ -15,7 +15,7 @@ from safepg_gym.rollouts.seeding import seed_globals
 from safepg_gym.rollouts.stream import EpisodeStream, Hooks
 
 # About this many steps make a seeded chunk: enough to hide its overhead, few enough to share out.
-_SEEDED_CHUNK_STEPS = 600
+SEEDED_CHUNK_STEPS = 600
 
 
 def restart(stream: EpisodeStream, parameters: Parameters, seed: np.random.SeedSequence) -> None:
@@ -31,7 +31,7 @@ class SeededChunkCollector(Collector):
     def _split(self, episodes: int) -> list[tuple[int, np.random.SeedSequence]]:
         episodes = self.meter.affordable(episodes, self.horizon)
         length = (self._timesteps + min(self.horizon, 50)) / (self._episodes + 1)
-        chunks = max(episodes * length / _SEEDED_CHUNK_STEPS, episodes / self.chunk_size)
+        chunks = max(episodes * length / SEEDED_CHUNK_STEPS, episodes / self.chunk_size)
         chunks = min(2 * math.ceil(chunks / 2), episodes)
         return [((episodes + index) // chunks, seed) for index, seed in enumerate(self.seed.spawn(chunks))]
 

@@ -93,12 +93,12 @@ def gradients(scored: Scored, learn_std: bool) -> Gradients:
     if scored.logits is None:
         # Much of an advantage is the cost of the noise itself, which is even in it and so adds no slope.
         spreads = scores**2 - 1
-        weighted = spreads.T * (scored.visits * sample.action_weights)
+        weighted = np.multiply(spreads.T, scored.visits * sample.action_weights, order="C")
         for_theta = (
             credits - (credits @ spreads / (np.einsum("ij,ji->i", weighted, spreads) + 1e-30)) @ weighted
         )
     for group, (episodes, rows) in enumerate(steps.split(groups)):
-        pulls = np.multiply(for_theta[:, None, rows], scores[rows].T, dtype=np.float32)
+        pulls = for_theta[:, None, rows].astype(np.float32) * scores[rows].T.astype(np.float32, order="C")
         sums[group, :, :size] = (pulls.reshape(-1, pulls.shape[2]) @ steps.features[rows]).reshape(-1, size)
         if learn_std:
             sums[group, :, size:] = credits[:, rows] @ spreads[rows]

@@ -18,7 +18,8 @@ _WAVES_PER_INPUT = 8
 _FREQUENCIES = (0.5, 2.0)  # per standard deviation of the inputs
 _TRACE = 0.8
 _RIDGE, _WAVE_RIDGE = 0.1, 1.0  # in steps' worth of evidence that a weight is zero
-_FIT_ROWS, _ROWS_AT_ONCE = 2**16, 2_048
+_FIT_ROWS = 2**16
+_ROWS_AT_ONCE = 720  # fits the cache; a power of 2 would put each term in the same cache set
 
 
 class ValueFunction(NamedTuple):

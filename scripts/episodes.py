@@ -8,17 +8,23 @@ Seeds and plants below 1,000 are for tuning (--first 0). Reported figures start 
 import argparse
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import gymnasium as gym
 import numpy as np
 import yaml
 from joblib import Parallel, delayed
 from plants import Judge, random_plant
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 
 from safepg_gym import SafeAdaptivePG
 
 PRESETS = Path(__file__).parent.parent / "agents" / "safepg.yml"
+JUDGED_EPISODES = {"CartPole-v1": 100, "Pendulum-v1": 100, "Acrobot-v1": 30, "InvertedPendulum-v5": 10}
 
 
 class Reached(Exception):
@@ -61,11 +67,11 @@ def sampled_return(model: SafeAdaptivePG, env_id: str, episodes: int, determinis
     return total / episodes
 
 
-def lqg1d(seed: int, **options) -> dict:
+def lqg1d(seed: int) -> dict:
     env = gym.make("LQG1D-v0")
     truth = env.unwrapped.true_return
     start, best = truth([[0.0]]), max(truth([[gain]]) for gain in np.linspace(-0.66, -0.64, 5))
-    model = SafeAdaptivePG(env, seed=seed, n_jobs=1, **options)
+    model = SafeAdaptivePG(env, seed=seed, n_jobs=1)
     return race(model, lambda: (truth(model.theta) - start) / (best - start), {"90%": 0.9, "99%": 0.99})
 
 
@@ -88,17 +94,29 @@ def lqg1d_std(seed: int) -> dict:
     )
 
 
-def stock(env_id: str, target: float, steps: int, deterministic: bool, seed: int, **options) -> dict:
+def stock(env_id: str, target: float, steps: int, seed: int, deterministic: bool = False, **options) -> dict:
     model = SafeAdaptivePG(options.pop("policy", "MlpPolicy"), gym.make(env_id), seed=seed, **options)
-    episodes = 100 if env_id != "Acrobot-v1" else 30
-    score = lambda: sampled_return(model, env_id, episodes, deterministic)  # noqa: E731
+    score = partial(sampled_return, model, env_id, JUDGED_EPISODES[env_id], deterministic)
     return race(model, score, {f"{target:g}": target}, total_timesteps=steps)
 
 
 def with_preset(env_id: str, target: float, steps: int, seed: int) -> dict:
     preset = yaml.safe_load(PRESETS.read_text())[env_id]
     options = {name: value for name, value in preset.items() if name not in ("n_timesteps", "n_envs")}
-    return stock(env_id, target, steps, False, seed, **options)
+    return stock(env_id, target, steps, seed, **options)
+
+
+def sb3_script(seed: int) -> dict:
+    """CartPole as an SB3 user would train, save, load and score it."""
+    model, env = (
+        SafeAdaptivePG("MlpPolicy", make_vec_env("CartPole-v1", 8), seed=seed),
+        make_vec_env("CartPole-v1"),
+    )
+    env.seed(10**6)
+    with TemporaryDirectory() as folder:
+        model.learn(400_000, [EvalCallback(env, verbose=0), CheckpointCallback(10_000, folder)])
+        model.save(f"{folder}/model")
+        return {"last score": evaluate_policy(SafeAdaptivePG.load(f"{folder}/model"), env, 50)[0]}
 
 
 def frozen_lake(seed: int, **options) -> dict:
@@ -119,7 +137,7 @@ def frozen_lake(seed: int, **options) -> dict:
             values = np.sum(policy * (paid + moves @ values), axis=1)
         return values[0]
 
-    return race(model, chance_of_goal, {"5%": 0.05, "30%": 0.3}, total_episodes=1_000_000)
+    return race(model, chance_of_goal, {"5%": 0.05, "30%": 0.3}, total_episodes=150_000)
 
 
 # With reward_range alone, FrozenLake's tests need far more episodes than the usual limit.
@@ -129,13 +147,17 @@ TASKS = {
     "lqg1d": (lqg1d, 200),
     "lqg1d-std": (lqg1d_std, 20),
     "plants": (plants, 32),
-    "plants-natural": (lambda index: plants(index, update="natural"), 32),
-    "cartpole": (lambda seed: stock("CartPole-v1", 475, 1_000_000, True, seed), 10),
-    "cartpole-sampled": (lambda seed: stock("CartPole-v1", 475, 3_000_000, False, seed), 10),
-    "acrobot": (lambda seed: with_preset("Acrobot-v1", -150, 4_000_000, seed), 5),
-    "pendulum": (lambda seed: with_preset("Pendulum-v1", -300, 60_000 * 200, seed), 5),
-    "lake-returns": (lambda seed: frozen_lake(seed, return_range=(0, 1), **PATIENT), 10),
-    "lake-rewards": (lambda seed: frozen_lake(seed, reward_range=(0, 1), **PATIENT), 10),
+    "plants-natural": (partial(plants, update="natural"), 32),
+    "cartpole": (partial(stock, "CartPole-v1", 475, 1_000_000, deterministic=True), 10),
+    "cartpole-sampled": (partial(stock, "CartPole-v1", 475, 3_000_000), 10),
+    "cartpole-script": (sb3_script, 10),
+    "pendulum": (partial(with_preset, "Pendulum-v1", -300, 60_000 * 200), 5),
+    "acrobot": (partial(with_preset, "Acrobot-v1", -150, 2_000_000), 3),
+    "pendulum-plain": (partial(stock, "Pendulum-v1", -300, 60_000 * 200), 1),
+    "acrobot-plain": (partial(stock, "Acrobot-v1", -150, 2_000_000), 1),
+    "mujoco-plain": (partial(stock, "InvertedPendulum-v5", 950, 1_000_000, deterministic=True), 3),
+    "lake-returns": (partial(frozen_lake, return_range=(0, 1), **PATIENT), 10),
+    "lake-rewards": (partial(frozen_lake, reward_range=(0, 1), **PATIENT), 10),
 }
 
 
@@ -144,7 +166,9 @@ def report(name: str, results: list[dict], each: bool = False) -> None:
     for key in results[0]:
         values = np.array([result[key] for result in results])
         shares = (0.5, 0.1, 0) if key == "last score" else (0.5, 0.9, 1)
-        figures = np.quantile(values, shares, method="higher" if shares[-1] else "lower")
+        figures = np.quantile(
+            values, shares, method="higher" if shares[-1] else "lower"
+        )  # some may be infinite
         print(f"  {key:<{len(name) + 25}}" + "".join(f"{figure:>12,.6g}" for figure in figures), flush=True)
         if each:
             print("   ", *(f"{value:.6g}" for value in values))

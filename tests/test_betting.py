@@ -7,6 +7,7 @@ from gymnasium import spaces
 from scipy import stats
 
 from safepg_gym import SafeAdaptivePG
+from safepg_gym.audit.rivals import Swapped
 from safepg_gym.meta.planning import pool
 
 FALSE_ALARM = 1e-4
@@ -126,3 +127,11 @@ def test_with_nothing_to_gain_nothing_moves(gamma, update):
     model = SafeAdaptivePG(env, gamma=gamma, update=update, seed=0, **options).learn()
     assert not model.history
     assert "no update" in model.stop_reason
+
+
+def test_a_planner_that_never_stops_hoping_does_not_keep_learn_going():
+    options = {"bad_step": (0.0, 0.5), "t_test": False, "max_batch_size": 300}
+    start = {"theta": [[-0.65, 0.0]]}
+    model = lqg(meta_optimizer=Swapped, meta_optimizer_kwargs=options, policy_kwargs=start).learn()
+    assert len(model.abandoned) > 3
+    assert model.num_episodes < 6 * 300

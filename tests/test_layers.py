@@ -7,7 +7,7 @@ import pytest
 
 PACKAGE = Path(__file__).parent.parent / "safepg_gym"
 LAYERS = [
-    {"checks", "files", "progress"},
+    {"blas", "checks", "files", "progress"},
     {"meta", "envs"},
     {"rollouts"},
     {"agents"},

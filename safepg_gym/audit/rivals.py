@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
@@ -55,10 +56,10 @@ class TTest(Wealth):
 
 class Swapped(Betting):
     def __init__(
-        self, problem: Problem, bad_step: tuple[float, ...] | None, t_test: bool, tolerance: float = 0.0
+        self, problem: Problem, bad_step: tuple[float, ...] | None, t_test: bool, **options: Any
     ) -> None:
         if bad_step:
             self.make_planner = partial(Saboteur, bad_step)
         if t_test:
             self.make_test = TTest
-        super().__init__(problem, tolerance)
+        super().__init__(problem, **options)

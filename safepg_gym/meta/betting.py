@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
-from safepg_gym import checks
+from safepg_gym import blas, checks
 from safepg_gym.meta.certificate import Schedule, gain_samples
 from safepg_gym.meta.guarantee import OBSERVED_RANGE, Guarantee
 from safepg_gym.meta.planning.planner import Candidate, Planner
@@ -21,7 +20,10 @@ from safepg_gym.meta.wealth import Wealth, level
 # A test is abandoned once it looks to need this many times its planned episodes, from here on.
 _PATIENCE = 4.0
 _LEAST_REQUEST = 4
+# Wealth tends to sink until a rare, large sample lifts it, so no test is judged on fewer episodes than this.
 _GRACE = 100
+# After this many times max_batch_size with no update, hopeful plans are no longer believed.
+_LONG_DROUGHT = 4
 
 Summary = tuple[Steps, Parameters, np.ndarray | None]
 
@@ -30,19 +32,15 @@ def summarize(schedule: Schedule, current: Parameters, candidate: Candidate | No
     """The steps for the planner, the policy that took them, and their gain samples if a test is on."""
     steps, samples = flatten(chunk), None
     if candidate:
-        moved = ratios(current, candidate.parameters, steps.features, steps.choices)
-        payments = schedule.payments(steps, candidate.value(steps))
+        with blas.one_thread():
+            moved = ratios(current, candidate.parameters, steps.features, steps.choices)
+            payments = schedule.payments(steps, candidate.value(steps))
         samples = gain_samples(moved, payments, steps.lengths, candidate.floor)
     return steps._replace(features=steps.features.astype(np.float32)), current, samples
 
 
 def count_only(chunk: Chunk) -> int:
     return len(chunk.lengths)
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
 
 
 class Betting(MetaOptimizer):
@@ -83,7 +81,7 @@ class Betting(MetaOptimizer):
         if self._candidate:
             self._owed = self._owed or self._next_look()
         exhausted = None
-        if not self._candidate and self._fruitless >= self._most:
+        if self._is_exhausted():
             exhausted = f"no further gain can be certified within {self._most:,} episodes"
         if self._idle > 0:
             return Request(self._idle, count_only, exhausted)
@@ -158,6 +156,7 @@ class Betting(MetaOptimizer):
 
     def inherit(self, previous: MetaOptimizer) -> None:
         self.restore(previous.state())
+        self._idle = 0  # the new settings may put a step within reach
 
     @property
     def _level(self) -> float:
@@ -168,12 +167,11 @@ class Betting(MetaOptimizer):
         return -math.log(self._level)
 
     def _plan(self, parameters: Parameters) -> None:
-        # The matrices are small, and a sum must not depend on the number of threads.
-        with _thread_pools().limit(limits=1, user_api="blas"):
+        with blas.one_thread():
             candidate, self._planned, self._owed = self._planner.plan(parameters, self._threshold, self._most)
         if candidate:
             self._test = self.make_test(candidate.growth * candidate.confidence)
-        elif self._fruitless >= 4 * self._most:
+        elif self._fruitless >= _LONG_DROUGHT * self._most:
             # Only a budget keeps the run going, and there is little left to learn: look ever more seldom.
             self._idle = self._fruitless // 2
         self._candidate = candidate
@@ -182,6 +180,12 @@ class Betting(MetaOptimizer):
         assert self._candidate
         growth = self._test.scores.max() / (self._candidate.confidence + self._test.count)
         return (self._threshold - self._test.log_wealth) / growth if growth > 0 else math.inf
+
+    def _is_exhausted(self) -> bool:
+        if self._candidate and self._test.count:
+            return False
+        is_in_sight = self._candidate or self._planned < self._most / 2
+        return self._fruitless >= self._most * (_LONG_DROUGHT if is_in_sight else 1)
 
     def _is_futile(self) -> bool:
         count = self._test.count

@@ -3,12 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import starmap
 from typing import Any
 
 import numpy as np
 from numba import njit
 
+from safepg_gym import blas
 from safepg_gym.envs.dynamics import Plant, advance
 from safepg_gym.meta.protocol import Chunk, Parameters, Problem
 from safepg_gym.rollouts.collector import Collector, Meter, Reducer, Tally
@@ -36,7 +38,10 @@ class CompiledCollector(Collector):
     ) -> None:
         super().__init__(head, problem, meter, seed)
         self._plant, self._threads = Plant(*(part.astype(precision) for part in plant)), threads
+        self._exit = ExitStack()
+        self._exit.enter_context(blas.one_thread())
         self._pool = ThreadPoolExecutor(threads)
+        self._exit.callback(self._pool.shutdown, cancel_futures=True)
         states = len(plant.A)
         rows = head.n_outputs + (states if plant.noise_std.any() else 0)
         self._shape, self._numbers = (states, self.horizon, rows), states + self.horizon * rows
@@ -52,7 +57,7 @@ class CompiledCollector(Collector):
         return self._counted((self._on_threads if is_threaded else starmap)(run, self._chunks(episodes)))
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._exit.close()
 
     def _chunks(self, episodes: int) -> Iterator[tuple[int, int]]:
         for first in range(0, episodes, self.chunk_size):

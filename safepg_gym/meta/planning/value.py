@@ -15,7 +15,7 @@ from safepg_gym.meta.steps import Steps
 
 _MAX_LINES, _MAX_SQUARES, _MAX_WAVES, _MAX_TIMED = 512, 64, 96, 16
 _WAVES_PER_INPUT = 8
-_FREQUENCIES = (0.5, 2.0)  # per standard deviation of the inputs
+_FREQUENCIES = (0.5, 2.0)  # in radians per standard deviation of the inputs
 _TRACE = 0.8
 _RIDGE, _WAVE_RIDGE = 0.1, 1.0  # in steps' worth of evidence that a weight is zero
 _FIT_ROWS = 2**16
@@ -30,26 +30,7 @@ class ValueFunction(NamedTuple):
 
     def __call__(self, steps: Steps) -> np.ndarray:
         """The return from each step on, discounted from there."""
-        values = np.empty(len(steps.times))
-        for first in range(0, len(values), _ROWS_AT_ONCE):
-            rows = slice(first, first + _ROWS_AT_ONCE)
-            values[rows] = self.weights @ self.basis(steps.features[rows], steps.times[rows])
-        return values
-
-    def basis(self, features: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """(terms, steps), in float32 for speed: 1, lines, squares, terms in time, waves."""
-        inputs = _standardized(features, self.centre, self.scale)
-        directions, n_lines, n_low = _directions(len(self.centre))
-        terms = directions @ inputs
-        n_timed = min(n_low, _MAX_TIMED)
-        clock, timed, waves = terms[n_low + n_timed], terms[n_low:], terms[n_low + n_timed + 2 :]
-        np.square(terms[n_lines:n_low], out=terms[n_lines:n_low])
-        np.cos(waves, out=waves)
-        self.clock.take(times, out=clock)
-        np.multiply(terms[:n_timed], clock, out=timed[:n_timed])
-        np.square(clock, out=clock)
-        np.square(np.square(clock), out=timed[n_timed + 1])
-        return terms
+        return _values(steps.features, steps.times, *self, *_directions(len(self.centre)))
 
 
 @cache
@@ -70,10 +51,10 @@ def _directions(inputs: int) -> tuple[np.ndarray, int, int]:
     pairs = rng.permutation(len(first))[: _MAX_SQUARES - len(axes)]
     low = np.vstack([np.zeros(inputs), lines, axes, (axes[first[pairs]] + axes[second[pairs]]) / 2])
     count = min(_WAVES_PER_INPUT * inputs**2, _MAX_WAVES)
-    waves = random(count) * np.geomspace(*_FREQUENCIES, count)[:, None]
+    waves = random(count) * np.geomspace(*_FREQUENCIES, count)[:, None] / (2 * np.pi)
     rows = np.vstack([low, np.zeros((min(len(low), _MAX_TIMED) + 2, inputs)), waves])
     offsets = np.zeros(len(rows))
-    offsets[0], offsets[-count:] = 1.0, rng.uniform(0, 2 * np.pi, count)
+    offsets[0], offsets[-count:] = 1.0, rng.random(count)
     return np.column_stack([offsets, rows]).astype(np.float32), 1 + len(lines), len(low)
 
 
@@ -86,29 +67,80 @@ def fit(problem: Problem, sample: Sample) -> ValueFunction:
     scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-6 * np.abs(centre) + 1e-30)
     times = np.arange(problem.horizon)
     clock = np.maximum(min(gamma, 1 - 1 / problem.horizon) ** times[::-1], 1e-4).astype(np.float32)
-    value = ValueFunction(centre, scale, clock, np.empty(0))
     # Late steps matter less, but early ones bootstrap from them: hence the root of the discount.
     weights = sample.state_weights * np.maximum(gamma ** (times / 2), 1e-6)[steps.times]
-    directions, _, n_low = _directions(len(centre))
+    directions, n_lines, n_low = _directions(len(centre))
     ridge = np.full(len(directions), _WAVE_RIDGE)
     ridge[: n_low + min(n_low, _MAX_TIMED) + 2], ridge[0] = _RIDGE, 1e-6
     matrix, target = np.diag(ridge + 1e-6 * weights.sum()), np.zeros(len(ridge))
     for _, rows in steps.split(len(weights) // _ROWS_AT_ONCE + 1):
-        basis = value.basis(steps.features[rows], steps.times[rows])
+        basis = _basis(
+            steps.features[rows], steps.times[rows], centre, scale, clock, directions, n_lines, n_low
+        )
         traces = _traces(basis, steps.times[rows], weights[rows], sample.action_weights[rows], gamma, _TRACE)
         matrix += traces @ basis.T
         target += traces @ steps.rewards[rows].astype(np.float32)
-    return value._replace(weights=np.linalg.solve(matrix, target).astype(np.float32))
+    return ValueFunction(centre, scale, clock, np.linalg.solve(matrix, target).astype(np.float32))
 
 
 @njit(cache=True, nogil=True)
-def _standardized(features: np.ndarray, centre: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    inputs = np.empty((1 + len(centre), len(features)), np.float32)
-    for row in range(len(features)):
-        inputs[0, row] = 1.0
+def _values(
+    features: np.ndarray,
+    times: np.ndarray,
+    centre: np.ndarray,
+    scale: np.ndarray,
+    clock: np.ndarray,
+    weights: np.ndarray,
+    directions: np.ndarray,
+    n_lines: int,
+    n_low: int,
+) -> np.ndarray:
+    values = np.zeros(len(times))
+    for first in range(0, len(times), _ROWS_AT_ONCE):
+        end = first + _ROWS_AT_ONCE
+        terms = _basis(
+            features[first:end], times[first:end], centre, scale, clock, directions, n_lines, n_low
+        )
+        part = values[first:end]
+        for term in range(len(terms)):
+            for row in range(len(part)):
+                part[row] += weights[term] * terms[term, row]
+    return values
+
+
+@njit(cache=True, nogil=True)
+def _basis(
+    features: np.ndarray,
+    times: np.ndarray,
+    centre: np.ndarray,
+    scale: np.ndarray,
+    clock: np.ndarray,
+    directions: np.ndarray,
+    n_lines: int,
+    n_low: int,
+) -> np.ndarray:
+    """(terms, steps), in float32 for speed: 1 and lines, squares, terms in time, waves."""
+    steps, timed = len(times), n_low + min(n_low, _MAX_TIMED)
+    inputs, ticks = np.empty((1 + len(centre), steps), np.float32), np.empty(steps, np.float32)
+    for row in range(steps):
+        inputs[0, row], ticks[row] = 1.0, clock[times[row]]
         for i in range(len(centre)):
             inputs[1 + i, row] = min(max((features[row, i] - centre[i]) * scale[i], -8.0), 8.0)
-    return inputs
+    terms = np.dot(directions, inputs)
+    for term in range(n_lines, n_low):
+        for row in range(steps):
+            terms[term, row] *= terms[term, row]
+    for term in range(timed - n_low):
+        for row in range(steps):
+            terms[n_low + term, row] = terms[term, row] * ticks[row]
+    for row in range(steps):
+        terms[timed, row], terms[timed + 1, row] = ticks[row] ** 2, ticks[row] ** 8
+    for term in range(timed + 2, len(terms)):
+        for row in range(steps):
+            # Two parabolas make a wave that is close to a sine, and that vectorises.
+            phase = terms[term, row] - np.rint(terms[term, row])
+            terms[term, row] = phase * (np.float32(8) - np.float32(16) * abs(phase))
+    return terms
 
 
 @njit(cache=True, nogil=True, fastmath=True)

@@ -21,7 +21,9 @@ def count(name: str, value: Any, least: int = 1, most: int = 10**15) -> int:
     """A whole number within limits; ``1e6`` is one."""
     result = number(name, value)
     if not (result.is_integer() and least <= result <= most):
-        raise ValueError(f"{name} must be a whole number from {least:,} to {most:,}, got {value!r}.")
+        raise ValueError(
+            f"{name} must be a whole number from {least:,} to {most:,}, got {value!r}. Stay within that range."
+        )
     return int(result)
 
 

@@ -165,10 +165,8 @@ def report(name: str, results: list[dict], each: bool = False) -> None:
     print(f"{name}, {len(results)} runs{'median':>30}{'90th pct':>12}{'worst':>12}")
     for key in results[0]:
         values = np.array([result[key] for result in results])
-        shares = (0.5, 0.1, 0) if key == "last score" else (0.5, 0.9, 1)
-        figures = np.quantile(
-            values, shares, method="higher" if shares[-1] else "lower"
-        )  # some may be infinite
+        shares, method = ((0.1, 0), "lower") if key == "last score" else ((0.9, 1), "higher")
+        figures = [np.median(values), *np.quantile(values, shares, method=method)]  # some may be infinite
         print(f"  {key:<{len(name) + 25}}" + "".join(f"{figure:>12,.6g}" for figure in figures), flush=True)
         if each:
             print("   ", *(f"{value:.6g}" for value in values))

@@ -137,10 +137,12 @@ def _plain(value: Any, depth: int) -> str:
         return str(
             [_plain(item, depth - 1) for item in (value.items() if isinstance(value, dict) else value)]
         )
+    if isinstance(value, set | frozenset) and depth and len(value) <= _LONGEST_SEQUENCE:
+        return str(sorted(_plain(item, depth - 1) for item in value))
     if inspect.isfunction(value) and depth:
         code, captured = value.__code__, inspect.getclosurevars(value).nonlocals
         return _plain([code.co_code.hex(), code.co_names, code.co_consts, captured], depth - 1)
-    return str(value) if isinstance(value, int | float | str | np.generic) else ""
+    return str(value) if isinstance(value, int | float | str | bytes | np.generic) else ""
 
 
 @cache

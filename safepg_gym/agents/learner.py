@@ -11,8 +11,8 @@ from safepg_gym.meta.guarantee import Guarantee
 from safepg_gym.meta.protocol import MetaOptimizer, Parameters, Problem, Update
 from safepg_gym.rollouts.collector import Collector, Meter, Reducer, Tally
 
-# Rewards may pass their bound by this share of it, from rounding to float32.
-_ROUNDING = 1e-6
+# Rounding to float32 may take a value past its bound by this share of the bound, up to that of the range.
+_ROUNDING, _LARGEST_SLACK = 1e-6, 1e-3
 # An observed range grows to this many times what was seen, so that it seldom has to grow again.
 _OBSERVED_MARGIN = 1.25
 
@@ -213,29 +213,32 @@ class Learner:
         lowest, highest, bounds = tally.lowest_reward, tally.highest_reward, problem.reward_range
         if bounds and (stray := _stray(lowest, highest, bounds)) is not None:
             if not problem.range_is_observed:
-                raise _out_of_range("reward", stray, bounds)
+                raise self._refuted("reward", stray, bounds)
             wider = min(bounds[0], _OBSERVED_MARGIN * lowest), max(bounds[1], _OBSERVED_MARGIN * highest)
             self._rebuild(self._options, replace(problem, reward_range=wider))
             self.interrupt()
         returns, bounds = tally.discounted_returns, problem.return_range
         if bounds and (stray := _stray(returns.min(), returns.max(), bounds)) is not None:
-            raise _out_of_range("return", stray, bounds)
+            raise self._refuted("return", stray, bounds)
         if tally.largest_feature > problem.feature_bound * (1 + _ROUNDING):
             raise ValueError(
                 f"A feature of size {tally.largest_feature:g} exceeds the bound {problem.feature_bound:g} "
                 "that the paper's methods rest on. Widen the observation space or feature_bound."
             )
 
+    def _refuted(self, what: str, value: float, bounds: tuple[float, float]) -> ValueError:
+        """The error for a value out of range. Updates that rested on that range lose their proof."""
+        if self.history:
+            caveat = f"earlier updates rested on a {what}_range that was then exceeded"
+            self._earlier_promises.append(replace(self.meta.guarantee(), proved=False, caveats=(caveat,)))
+        return ValueError(
+            f"A {'discounted ' * (what == 'return')}{what} of {value:.8g} lies outside {what}_range "
+            f"({bounds[0]:.8g}, {bounds[1]:.8g}), on which the guarantee rests. "
+            f"Pass a {what}_range that always holds."
+        )
+
 
 def _stray(lowest: float, highest: float, bounds: tuple[float, float]) -> float | None:
     low, high = bounds
-    slack = _ROUNDING * (high if high > -low else -low)
+    slack = min(_ROUNDING * max(high, -low), _LARGEST_SLACK * (high - low))
     return lowest if lowest < low - slack else highest if highest > high + slack else None
-
-
-def _out_of_range(what: str, value: float, bounds: tuple[float, float]) -> ValueError:
-    return ValueError(
-        f"A {'discounted ' * (what == 'return')}{what} of {value:.8g} lies outside {what}_range "
-        f"({bounds[0]:.8g}, {bounds[1]:.8g}), on which the guarantee rests. "
-        f"Pass a {what}_range that always holds."
-    )

@@ -28,7 +28,7 @@ from safepg_gym.rollouts.head import Head
 
 MAX_FEATURES = 4_096
 # Frozen units must bend within the range of their inputs, and each in another place.
-_WEIGHT_SCALE, _OFFSET_SCALE = 1.5, 0.5
+_WEIGHT_SCALE, _OFFSET_SCALE = 2.5, 0.5
 
 
 class LinearPolicy(BasePolicy):

@@ -21,6 +21,8 @@ _FIRST_EPISODES = 20
 _SIGNIFICANCE = 2.0
 # Plan until the episodes reach this many times those that the plan's noise would add to the test.
 _PLANNING_WORTH = 2.0
+# Noise in a direction that moves every weight counts this much more, as later and dearer steps must undo it.
+_LASTING_NOISE = 5.0
 # A test is begun only if it should end within this share of its limit.
 _LEEWAY = 0.8
 # The share by which a gain's forecast may err, beyond its sampling error.
@@ -87,7 +89,8 @@ class Planner:
         episodes = threshold / forecast.growth.max()
         if episodes > _LEEWAY * most:
             return Plan(None, episodes, self._make_room(known, gradients))
-        noise_share = max(forecast.direction.noise_share, (forecast.error / forecast.gain) ** 2)
+        lasting = _LASTING_NOISE if forecast.direction.coordinate is None else 1.0
+        noise_share = max(lasting * forecast.direction.noise_share, (forecast.error / forecast.gain) ** 2)
         if (shortfall := _PLANNING_WORTH * noise_share * episodes / known) > 1:
             # The noise's share falls as the episodes grow.
             more = known * min(max(math.sqrt(shortfall) - 1, 1 / 3), 1)

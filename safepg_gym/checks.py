@@ -22,7 +22,7 @@ def count(name: str, value: Any, least: int = 1, most: int = 10**15) -> int:
     result = number(name, value)
     if not (result.is_integer() and least <= result <= most):
         raise ValueError(
-            f"{name} must be a whole number from {least:,} to {most:,}, got {value!r}. Stay within that range."
+            f"{name} must be a whole number from {least:,} to {most:,}, got {value!r}. Stay in that range."
         )
     return int(result)
 

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 
 from safepg_gym.envs import truth
-from safepg_gym.envs.lqg import LQGEnv, LQGVectorEnv, make_plant
+from safepg_gym.envs.lqg import LQGEnv, LQGVectorEnv
+from safepg_gym.envs.plants import make_plant
 
 FALSE_ALARM = 1e-5  # of each comparison with rollouts
 quick = settings(max_examples=15, deadline=None, derandomize=True, database=None)

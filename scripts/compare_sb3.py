@@ -136,11 +136,11 @@ def draw_worse_updates(axes: Axes, rows: list[dict[str, Any]]) -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, default, meaning in [
-        ("--steps", 200_000, "of each run"),
+        ("--steps", 100_000, "of each run"),
         ("--seeds", 3, "runs of each algorithm"),
         ("--n-envs", 4, "envs to train on"),
         ("--episodes", 1_000, "to measure a policy"),
-        ("--judged", 60, "the most updates to judge in a run"),
+        ("--judged", 40, "the most updates to judge in a run"),
         ("--out", Path("results/compare_sb3"), "folder for the table and the figure"),
     ]:
         parser.add_argument(flag, type=type(default), default=default, help=f"{meaning} (default {default})")

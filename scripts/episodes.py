@@ -119,9 +119,9 @@ def sb3_script(seed: int) -> dict:
         return {"last score": evaluate_policy(SafeAdaptivePG.load(f"{folder}/model"), env, 50)[0]}
 
 
-def frozen_lake(seed: int, **options) -> dict:
+def frozen_lake(seed: int, policy: str = "LinearPolicy", **options) -> dict:
     env = gym.make("FrozenLake-v1")
-    model, states = SafeAdaptivePG(env, seed=seed, **options), np.arange(env.observation_space.n)
+    model, states = SafeAdaptivePG(policy, env, seed=seed, **options), np.arange(env.observation_space.n)
     moves, paid = np.zeros((len(states), 4, len(states))), np.zeros((len(states), 4))
     for state, action in np.ndindex(paid.shape):
         for chance, after, reward, is_over in env.unwrapped.P[state][action]:
@@ -156,6 +156,8 @@ TASKS = {
     "pendulum-plain": (partial(stock, "Pendulum-v1", -300, 60_000 * 200), 1),
     "acrobot-plain": (partial(stock, "Acrobot-v1", -150, 2_000_000), 1),
     "mujoco-plain": (partial(stock, "InvertedPendulum-v5", 950, 1_000_000, deterministic=True), 3),
+    "lake-mlp-returns": (partial(frozen_lake, policy="MlpPolicy", return_range=(0, 1)), 10),
+    "lake-mlp-rewards": (partial(frozen_lake, policy="MlpPolicy", reward_range=(0, 1)), 10),
     "lake-returns": (partial(frozen_lake, return_range=(0, 1), **PATIENT), 10),
     "lake-rewards": (partial(frozen_lake, reward_range=(0, 1), **PATIENT), 10),
 }

@@ -22,7 +22,7 @@ VALUE_FUNCTIONS = {
     "zero": lambda steps: np.zeros(len(steps.times)),
     "fair": lambda steps: -3 - 2 * steps.features[:, 0] ** 2,
     "wild": lambda steps: 1e3 * np.sin(1e3 * steps.features[:, 0] + steps.times),
-    "broken": lambda steps: np.array([np.nan, 1e308, -1e308])[steps.times % 3],
+    "broken": lambda steps: np.array([np.nan, np.inf, -np.inf])[steps.times % 3],
 }
 
 
@@ -30,7 +30,9 @@ def samples_of(problem, current, candidate, steps, value, floor_in_spans):
     schedule = Schedule(problem)
     moved = ratios(current, candidate, steps.features, steps.choices)
     floor = floor_in_spans * schedule.span
-    return gain_samples(moved, schedule.payments(steps, value(steps)), steps.lengths, floor), floor
+    with np.errstate(invalid="ignore"):  # an infinite value meets a discount of 0
+        payments = schedule.payments(steps, value(steps))
+    return gain_samples(moved, payments, steps.lengths, floor), floor
 
 
 def gaussian(gain, intercept, std):

@@ -67,7 +67,7 @@ def test_unbiased_on_batches_of_two(estimator):
 def test_unbiased_with_several_features_and_actions(collector, estimator):
     theta, std = [[0.1, 0.2, 0.3], [-0.2, 0.1, -0.1]], [0.8, 1.1]
     env, n_jobs = COLLECTORS[collector](WIDE_PLANT)
-    batch_size, resolution = (10_000, 0.04) if collector == "compiled" else (200, 0.25)
+    batch_size, resolution = (20_000, 0.03) if collector == "compiled" else (200, 0.25)
     samples = estimates(env, estimator, 80, batch_size, n_jobs, theta=theta, std=std)
     truth = gym.make("LQG-v0", **WIDE_PLANT).unwrapped.true_gradient(theta, std)
     assert_unbiased(samples, truth, resolution)

@@ -119,7 +119,7 @@ def sb3_script(seed: int) -> dict:
         return {"last score": evaluate_policy(SafeAdaptivePG.load(f"{folder}/model"), env, 50)[0]}
 
 
-def frozen_lake(seed: int, policy: str = "LinearPolicy", **options) -> dict:
+def frozen_lake(seed: int, policy: str = "LinearPolicy", episodes: int = 150_000, **options) -> dict:
     env = gym.make("FrozenLake-v1")
     model, states = SafeAdaptivePG(policy, env, seed=seed, **options), np.arange(env.observation_space.n)
     moves, paid = np.zeros((len(states), 4, len(states))), np.zeros((len(states), 4))
@@ -137,11 +137,11 @@ def frozen_lake(seed: int, policy: str = "LinearPolicy", **options) -> dict:
             values = np.sum(policy * (paid + moves @ values), axis=1)
         return values[0]
 
-    return race(model, chance_of_goal, {"5%": 0.05, "30%": 0.3}, total_episodes=150_000)
+    return race(model, chance_of_goal, {"5%": 0.05, "30%": 0.3}, total_episodes=episodes)
 
 
 # With reward_range alone, FrozenLake's tests need far more episodes than the usual limit.
-PATIENT = {"update": "natural", "meta_optimizer_kwargs": {"max_batch_size": 10**6}}
+PATIENT = {"meta_optimizer_kwargs": {"max_batch_size": 10**6}}
 # Each task with its usual number of runs.
 TASKS = {
     "lqg1d": (lqg1d, 200),
@@ -156,10 +156,12 @@ TASKS = {
     "pendulum-plain": (partial(stock, "Pendulum-v1", -300, 60_000 * 200), 1),
     "acrobot-plain": (partial(stock, "Acrobot-v1", -150, 2_000_000), 1),
     "mujoco-plain": (partial(stock, "InvertedPendulum-v5", 950, 1_000_000, deterministic=True), 3),
+    "lake-plain-returns": (partial(frozen_lake, episodes=10**6, return_range=(0, 1)), 10),
+    "lake-plain-rewards": (partial(frozen_lake, episodes=10**6, reward_range=(0, 1), **PATIENT), 10),
     "lake-mlp-returns": (partial(frozen_lake, policy="MlpPolicy", return_range=(0, 1)), 10),
     "lake-mlp-rewards": (partial(frozen_lake, policy="MlpPolicy", reward_range=(0, 1)), 10),
-    "lake-returns": (partial(frozen_lake, return_range=(0, 1), **PATIENT), 10),
-    "lake-rewards": (partial(frozen_lake, reward_range=(0, 1), **PATIENT), 10),
+    "lake-returns": (partial(frozen_lake, update="natural", return_range=(0, 1), **PATIENT), 10),
+    "lake-rewards": (partial(frozen_lake, update="natural", reward_range=(0, 1), **PATIENT), 10),
 }
 
 

@@ -86,3 +86,13 @@ def sums_before(values: np.ndarray, times: np.ndarray, decay: float) -> np.ndarr
     for row in range(len(values)):
         sums[row] = decay * sums[row - 1] + values[row - 1] if times[row] else 0.0
     return sums
+
+
+@njit(cache=True, nogil=True)
+def sums_onward(values: np.ndarray, times: np.ndarray, decay: float) -> np.ndarray:
+    """For each step, the sum of ``values`` from there to its episode's end, each decayed by its distance."""
+    sums = values.copy()
+    for row in range(len(values) - 1, 0, -1):
+        if times[row]:
+            sums[row - 1] += decay * sums[row]
+    return sums

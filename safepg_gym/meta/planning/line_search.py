@@ -19,7 +19,7 @@ _SHORTEST = 0.03
 _FLOORS = (1.03, 1.08, 1.15, 1.25, 1.4, 1.6, 2.0, 2.6, 3.5, 5.0, 8.0)
 _ROWS = 2**16
 # Merit is gain to this power, per episode. What a step leaves behind is smaller, and so dearer to certify.
-_GREED = 1.4
+_GREED = 1.6
 # Standard errors taken off a gain, since the search seeks out lucky estimates.
 _CAUTION = 0.25
 _MAX_RATIO = 20.0
@@ -63,6 +63,7 @@ class Line:
         self._steps = steps = sample.steps
         rows, shares = slice(-len(steps.times), None), sample.episode_weights
         self._weights, self._shares = sample.action_weights, shares / shares.sum()
+        self._current_arrivals = state_weights(self._weights, steps.times)
         self._credits = scored.credits[direction.trace, rows] / shares.sum()
         direction = direction.over(np.abs(direction.vector).max())  # within float32's range
         change, log_scales = _parts(current, direction.vector)
@@ -126,7 +127,7 @@ class Line:
         """The slope's part, plus the bend that importance sampling finds; and its standard error."""
         steps, direction = self._steps, self._direction
         excess = np.minimum(self._move.times(length).ratios(steps.choices).ratio, _MAX_RATIO) - 1
-        arrivals = state_weights(np.maximum(1 + self._weights * excess, 0.01), steps.times)
+        arrivals = state_weights(self._weights * (1 + excess) + 1e-9, steps.times) / self._current_arrivals
         bends = steps.episode_sums(self._credits * (excess * arrivals - length * self._scores))
         error = math.hypot(np.linalg.norm(bends - self._shares * bends.sum()), length * direction.error)
         return length * direction.slope + float(bends.sum()) - _CAUTION * error, error

@@ -125,7 +125,12 @@ def state_weights(ratios: np.ndarray, times: np.ndarray) -> np.ndarray:
     Decayed, capped and normalised at each time, so that a few huge products cannot decide.
     """
     weights = np.minimum(np.exp(sums_before(np.log(ratios), times, _STATE_MEMORY)), _MAX_WEIGHT) + 1e-30
-    return weights * (np.bincount(times) / np.bincount(times, weights))[times]
+    alive = np.bincount(times)
+    if alive[-1] < alive[0]:  # other actions would end episodes sooner or later
+        acted = weights * ratios
+        going_on = np.bincount(times[1:], acted[:-1])[1:] / np.bincount(times, acted)[:-1]
+        alive = np.minimum(alive[0] * np.cumprod(np.append(1, going_on)), _MAX_WEIGHT * alive) + 1e-30
+    return weights * (alive / np.bincount(times, weights))[times]
 
 
 def _restate(
@@ -145,7 +150,7 @@ def _restate(
     trust *= both.mean() ** 2 / np.mean(both**2)
     sample.action_weights[rows] = actions
     sample.state_weights[rows] = trust * states
-    sample.episode_weights[first:end] = trust * both.mean()
+    sample.episode_weights[first:end] = trust * np.average(actions, weights=states)
     if policy.std is not None:
         offsets = choices * policy.std + features @ (policy.theta - current.theta).T.astype(features.dtype)
         choices[...] = np.clip(offsets / current.std, -10, 10)

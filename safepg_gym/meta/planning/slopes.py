@@ -11,6 +11,7 @@ from numba import njit
 from safepg_gym.meta.planning.pool import Sample
 from safepg_gym.meta.protocol import Parameters, Problem
 from safepg_gym.meta.ratios import log_softmax
+from safepg_gym.meta.steps import sums_onward
 
 # The λ of generalised advantage estimation. The last trusts the value function least, and is noisiest.
 TRACES = (0.0, 0.6, 0.9, 1.0)
@@ -28,6 +29,7 @@ class Scored(NamedTuple):
     scores: np.ndarray  # (steps, outputs), the log density's slope in each output
     visits: np.ndarray  # (steps,), each state's discounted weight
     credits: np.ndarray  # (traces, steps), each action's weighted advantage
+    risks: np.ndarray  # (steps,), the squared TD errors still to come: on average, the return's variance
 
 
 class Estimates(NamedTuple):
@@ -79,8 +81,9 @@ def score(problem: Problem, current: Parameters, sample: Sample, values: np.ndar
         scores = scores - np.exp(logits)
     visits = sample.state_weights * (problem.gamma ** np.arange(problem.horizon))[steps.times]
     credits = _advantages(steps.rewards, values, sample.action_weights, steps.times, problem.gamma, TRACES)
+    risks = sums_onward(credits[TRACES.index(0)] ** 2, steps.times, problem.gamma**2)
     credits *= visits * sample.action_weights
-    return Scored(sample, values, logits, scores, visits, credits)
+    return Scored(sample, values, logits, scores, visits, credits, risks)
 
 
 def gradients(scored: Scored, learn_std: bool) -> Gradients:

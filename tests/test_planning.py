@@ -1,0 +1,90 @@
+"""The planner's parts. They decide only the cost, so each is held to what it claims to forecast."""
+
+import gymnasium as gym
+import lake
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from safepg_gym import SafeAdaptivePG
+from safepg_gym.meta.planning import draws, pool
+from safepg_gym.meta.steps import sums_onward
+
+FALSE_ALARM = 1e-4
+LENGTHS = st.lists(st.integers(1, 6), min_size=1, max_size=8)
+WEIGHTS = st.lists(st.floats(1e-6, 1e6), min_size=1, max_size=30).map(np.array)
+
+
+def times_of(lengths):
+    return np.concatenate([np.arange(length) for length in lengths])
+
+
+@given(LENGTHS, st.floats(0, 1))
+def test_sums_onward_stay_within_an_episode(lengths, decay):
+    values = np.random.default_rng(0).random(sum(lengths))
+    episodes = np.split(values, np.cumsum(lengths)[:-1])
+    expected = [np.polyval(each[t:][::-1], decay) for each in episodes for t in range(len(each))]
+    assert sums_onward(values, times_of(lengths), decay) == pytest.approx(expected)
+
+
+@given(WEIGHTS, st.integers(1, 500))
+def test_each_row_is_drawn_within_one_of_its_share(weights, total):
+    counts = draws.counts(weights, total)
+    assert counts.sum() == total
+    assert np.abs(counts - total * weights / weights.sum()).max() <= 1 + 1e-9
+
+
+@given(WEIGHTS, st.sampled_from([0, 1e-30, 1, 1e30]))
+def test_emphasis_leaves_no_row_out_and_keeps_the_total(weights, unit):
+    risks = unit * (np.arange(len(weights)) % 3)
+    emphasis = draws.emphasis(risks.astype(float), weights)
+    assert emphasis.min() > 0
+    assert np.average(emphasis, weights=weights) == pytest.approx(1)
+
+
+@given(LENGTHS)
+def test_states_keep_their_weight_under_the_policy_that_reached_them(lengths):
+    assert pool.state_weights(np.ones(sum(lengths)), times_of(lengths)) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("goes_on", [0.3, 0.7])
+def test_state_weights_show_that_other_actions_would_end_episodes_sooner_or_later(goes_on):
+    """Of two equally likely actions, one ends the episode. These are all 8 outcomes of three steps."""
+    lengths, stops = [1, 1, 1, 1, 2, 2, 3, 3], [0, 1, 2, 3, 5, 7, 10]
+    times = times_of(lengths)
+    ratios = np.where(np.isin(np.arange(len(times)), stops), 1 - goes_on, goes_on) / 0.5
+    reached = np.bincount(times, pool.state_weights(ratios, times)) / len(lengths)
+    assert reached == pytest.approx([1, goes_on, goes_on**2])
+
+
+def lake_returns(model, features):
+    thetas = [0 * model.theta, *(record.theta for record in model.history)]
+    table = np.column_stack([features, np.ones(lake.STATES)])
+    return np.array([lake.true_return(table @ theta.T) for theta in thetas])
+
+
+def test_a_rare_prize_is_learnt_in_few_episodes_and_with_no_bad_update():
+    """A random walk's return is 0.012."""
+    ends, bad_runs = [], 0
+    for seed in range(5):
+        model = SafeAdaptivePG(gym.make("FrozenLake-v1"), update="natural", return_range=(0, 1), seed=seed)
+        returns = lake_returns(model.learn(total_episodes=7_000), np.eye(lake.STATES))
+        ends.append(returns[-1])
+        bad_runs += np.any(np.diff(returns) < 0)
+    assert np.median(ends) > 0.2
+    assert bad_runs <= stats.binom.isf(FALSE_ALARM, 5, 0.05)
+
+
+def test_the_rounding_of_a_saturated_unit_is_not_taken_for_a_slope():
+    saturated = 1 - 3e-6 * np.random.default_rng(0).random((lake.STATES, 4))
+    table = np.column_stack([np.eye(lake.STATES), saturated])
+    model = SafeAdaptivePG(
+        gym.make("FrozenLake-v1"),
+        update="natural",
+        return_range=(0, 1),
+        policy_kwargs={"features": lambda states: table[states]},
+        seed=0,
+    )
+    assert lake_returns(model.learn(total_episodes=7_000), table)[-1] > 0.04

@@ -119,12 +119,12 @@ def sb3_script(seed: int) -> dict:
         return {"last score": evaluate_policy(SafeAdaptivePG.load(f"{folder}/model"), env, 50)[0]}
 
 
-def frozen_lake(seed: int, policy: str = "LinearPolicy", episodes: int = 150_000, **options) -> dict:
-    env = gym.make("FrozenLake-v1")
-    model, states = SafeAdaptivePG(policy, env, seed=seed, **options), np.arange(env.observation_space.n)
+def frozen_lake(seed: int, policy: str = "LinearPolicy", **options) -> dict:
+    envs = make_vec_env("FrozenLake-v1", 16)
+    model, states = SafeAdaptivePG(policy, envs, seed=seed, **options), np.arange(envs.observation_space.n)
     moves, paid = np.zeros((len(states), 4, len(states))), np.zeros((len(states), 4))
     for state, action in np.ndindex(paid.shape):
-        for chance, after, reward, is_over in env.unwrapped.P[state][action]:
+        for chance, after, reward, is_over in envs.envs[0].unwrapped.P[state][action]:
             moves[state, action, after] += chance * (not is_over)
             paid[state, action] += chance * reward
 
@@ -137,7 +137,7 @@ def frozen_lake(seed: int, policy: str = "LinearPolicy", episodes: int = 150_000
             values = np.sum(policy * (paid + moves @ values), axis=1)
         return values[0]
 
-    return race(model, chance_of_goal, {"5%": 0.05, "30%": 0.3}, total_episodes=episodes)
+    return race(model, chance_of_goal, {"5%": 0.05, "30%": 0.3}, total_episodes=2_000_000)
 
 
 # With reward_range alone, FrozenLake's tests need far more episodes than the usual limit.
@@ -156,8 +156,8 @@ TASKS = {
     "pendulum-plain": (partial(stock, "Pendulum-v1", -300, 60_000 * 200), 1),
     "acrobot-plain": (partial(stock, "Acrobot-v1", -150, 2_000_000), 1),
     "mujoco-plain": (partial(stock, "InvertedPendulum-v5", 950, 1_000_000, deterministic=True), 3),
-    "lake-plain-returns": (partial(frozen_lake, episodes=10**6, return_range=(0, 1)), 10),
-    "lake-plain-rewards": (partial(frozen_lake, episodes=10**6, reward_range=(0, 1), **PATIENT), 10),
+    "lake-plain-returns": (partial(frozen_lake, return_range=(0, 1)), 10),
+    "lake-plain-rewards": (partial(frozen_lake, reward_range=(0, 1), **PATIENT), 10),
     "lake-mlp-returns": (partial(frozen_lake, policy="MlpPolicy", return_range=(0, 1)), 10),
     "lake-mlp-rewards": (partial(frozen_lake, policy="MlpPolicy", reward_range=(0, 1)), 10),
     "lake-returns": (partial(frozen_lake, update="natural", return_range=(0, 1), **PATIENT), 10),

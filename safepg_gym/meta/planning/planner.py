@@ -22,7 +22,7 @@ _SIGNIFICANCE = 2.0
 # Plan until the episodes reach this many times those that the plan's noise would add to the test.
 _PLANNING_WORTH = 2.0
 # Noise in a direction that moves every weight counts this much more, as later and dearer steps must undo it.
-_LASTING_NOISE = 3.0
+_LASTING_NOISE = 2.0
 # A test is begun only if it should end within this share of its limit.
 _LEEWAY = 0.8
 # The share by which a gain's forecast may err, beyond its sampling error.

@@ -19,7 +19,7 @@ _SHORTEST = 0.03
 _FLOORS = (1.03, 1.08, 1.15, 1.25, 1.4, 1.6, 2.0, 2.6, 3.5, 5.0, 8.0)
 _ROWS = 2**16
 # Merit is gain to this power, per episode. What a step leaves behind is smaller, and so dearer to certify.
-_GREED = 1.6
+_GREED = 1.8
 # Standard errors taken off a gain, since the search seeks out lucky estimates.
 _CAUTION = 0.25
 _MAX_RATIO = 20.0

@@ -1,7 +1,7 @@
 """Which way to step: along one coordinate, the natural gradient, or the plain one.
 
-A gain sample's variance is close to the step's squared length in the Fisher information, with each state
-weighted by its risk. So that is the metric in which the steepest direction is the cheapest to certify.
+There are two metrics. The steepest direction in the Fisher information has most gain in sight. Weighting its
+states by their risk gives about a gain sample's variance, so the steepest in that is cheapest to certify.
 """
 
 import math
@@ -37,10 +37,10 @@ class Direction(NamedTuple):
 def directions(problem: Problem, current: Parameters, scored: Scored, gradient: Estimates) -> list[Direction]:
     """The directions worth a line search."""
     by_risk = scored.visits * draws.emphasis(scored.risks, scored.visits)
+    fisher, risky = Fisher.of(scored, scored.visits), Fisher.of(scored, by_risk)
     if problem.update == "natural":
-        return [_natural(gradient, Fisher.of(scored, by_risk))]
-    fisher = Fisher.of(scored, scored.visits)
-    units = inverse_roots(_with_log_std(fisher.diagonal(), gradient))
+        return [_natural(gradient, fisher), _natural(gradient, risky)]
+    units, risky_units = (inverse_roots(_with_log_std(each.diagonal(), gradient)) for each in (fisher, risky))
     trace = gradient.best_trace(units)
     if problem.update == "gradient":
         scales = np.ones_like(units)
@@ -49,11 +49,9 @@ def directions(problem: Problem, current: Parameters, scored: Scored, gradient: 
         return [_scaled(gradient, trace, scales)]
     slopes = (gradient.means[trace] * units)[: current.theta.size].reshape(current.theta.shape)
     overshoot = best_overshoot(fisher.features, fisher.information.mean(axis=1), slopes)
-    risky_units = inverse_roots(_with_log_std(Fisher.of(scored, by_risk).diagonal(), gradient))
     # The largest of many estimates is likely to be one that noise has helped.
     luck = 1 + math.log(len(units))
     squares = gradient.means[trace] ** 2 - luck * gradient.variances(trace)
-    # One has most gain in sight, and the other is cheapest to certify. They are often the same.
     return [
         _scaled(gradient, trace, np.arange(len(units)) == index, luck)._replace(
             coordinate=index, overshoot=overshoot if index < slopes.size else 1.0

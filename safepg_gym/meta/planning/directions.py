@@ -36,11 +36,10 @@ class Direction(NamedTuple):
 
 def directions(problem: Problem, current: Parameters, scored: Scored, gradient: Estimates) -> list[Direction]:
     """The directions worth a line search."""
-    by_risk = scored.visits * draws.emphasis(scored.risks, scored.visits)
-    fisher, risky = Fisher.of(scored, scored.visits), Fisher.of(scored, by_risk)
+    fisher = Fisher.of(scored, scored.visits)
     if problem.update == "natural":
-        return [_natural(gradient, fisher), _natural(gradient, risky)]
-    units, risky_units = (inverse_roots(_with_log_std(each.diagonal(), gradient)) for each in (fisher, risky))
+        return [_natural(gradient, fisher), _natural(gradient, _by_risk(scored))]
+    units = _units(fisher, gradient)
     trace = gradient.best_trace(units)
     if problem.update == "gradient":
         scales = np.ones_like(units)
@@ -52,12 +51,22 @@ def directions(problem: Problem, current: Parameters, scored: Scored, gradient: 
     # The largest of many estimates is likely to be one that noise has helped.
     luck = 1 + math.log(len(units))
     squares = gradient.means[trace] ** 2 - luck * gradient.variances(trace)
+    risky_units = _units(_by_risk(scored), gradient)
     return [
         _scaled(gradient, trace, np.arange(len(units)) == index, luck)._replace(
             coordinate=index, overshoot=overshoot if index < slopes.size else 1.0
         )
         for index in sorted({int(np.argmax(squares * each**2)) for each in (units, risky_units)})
     ]
+
+
+def _by_risk(scored: Scored) -> Fisher:
+    return Fisher.of(scored, scored.visits * draws.emphasis(scored.risks, scored.visits))
+
+
+def _units(fisher: Fisher, gradient: Estimates) -> np.ndarray:
+    """How far each weight moves in a step of length 1."""
+    return inverse_roots(_with_log_std(fisher.diagonal(), gradient))
 
 
 def _with_log_std(information: np.ndarray, gradient: Estimates) -> np.ndarray:
@@ -90,7 +99,6 @@ def _natural(gradient: Estimates, fisher: Fisher) -> Direction:
     trace = gradient.best_trace((strengths + 0.01) ** -0.5)
     squares, scales = gradient.means[trace] ** 2, 1 / np.add.outer(_DAMPINGS, strengths)
     lengths = np.sqrt(scales**2 @ (strengths * squares) + 1e-300)
-    best = _scaled(
-        gradient, trace, scales[np.argmax(scales @ (squares - gradient.variances(trace)) / lengths)]
-    )
+    merits = scales @ (squares - gradient.variances(trace)) / lengths
+    best = _scaled(gradient, trace, scales[merits.argmax()])
     return best._replace(vector=turned(best.vector, axes.mT))

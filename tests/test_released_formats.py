@@ -13,7 +13,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 def test_format_1_opens_whole_and_finishes_its_test():
     """Saved in mid-test, after ``SafeAdaptivePG(gym.make("LQG1D-v0"), seed=0).learn(total_episodes=350)``."""
     env = gym.make("LQG1D-v0")
-    model = SafeAdaptivePG.load(FIXTURES / "format_1.zip", env)
+    model = SafeAdaptivePG.load(FIXTURES / "format_1" / "mid_test.zip", env)
     (record,) = model.history
     assert (record.episodes, record.batch_size, record.coordinate) == (138, 118, 0)
     assert model.predict([1.0], deterministic=True)[0] == pytest.approx([-0.21842649])

@@ -7,7 +7,7 @@ import gymnasium
 
 if TYPE_CHECKING:
     from safepg_gym.agents.algorithm import SafeAdaptivePG
-    from safepg_gym.agents.normalization import freeze_normalizer
+    from safepg_gym.facts.normalization import freeze_normalizer
     from safepg_gym.meta.protocol import MetaOptimizer
 
 __all__ = ["MetaOptimizer", "SafeAdaptivePG", "freeze_normalizer"]
@@ -16,7 +16,7 @@ __all__ = ["MetaOptimizer", "SafeAdaptivePG", "freeze_normalizer"]
 _HOMES = {
     "MetaOptimizer": "meta.protocol",
     "SafeAdaptivePG": "agents.algorithm",
-    "freeze_normalizer": "agents.normalization",
+    "freeze_normalizer": "facts.normalization",
 }
 
 # Entry points are strings, so that nothing heavy loads until an env is made.

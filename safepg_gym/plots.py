@@ -16,7 +16,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("Pictures need matplotlib: pip install 'safepg_gym[plot]'.") from error
 
 if TYPE_CHECKING:
-    from safepg_gym.agents.learner import Record
+    from safepg_gym.loop.learner import Record
 
 _PANELS = {
     "mean_return": "Discounted return, sampled",

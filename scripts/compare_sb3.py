@@ -121,7 +121,7 @@ def draw_curves(axes: Axes, results: dict[type, list[Run]], steps: int) -> None:
     axes.fill_between(grid, 0, 0.025, where=ahead, label="PPO is ahead of SafeAdaptivePG", **strip)
     axes.margins(x=0, y=0.08)
     axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.set(xlabel="Steps", ylabel="Discounted return: median, range")
+    axes.set(xlabel="Episodes", ylabel="Discounted return: median, range")
 
 
 def draw_worse_updates(axes: Axes, rows: list[dict[str, Any]]) -> None:

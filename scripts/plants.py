@@ -6,9 +6,9 @@ from scipy.optimize import minimize
 
 from safepg_gym.envs.truth import optimal_gain
 from safepg_gym.meta.protocol import Parameters
+from safepg_gym.policies.features import FeatureMap
+from safepg_gym.policies.head import Head
 from safepg_gym.rollouts.compiled import simulate
-from safepg_gym.rollouts.features import FeatureMap
-from safepg_gym.rollouts.head import Head
 
 
 def random_plant(index: int) -> gym.Env:

@@ -8,7 +8,7 @@ from scipy import stats
 
 from safepg_gym import SafeAdaptivePG
 from safepg_gym.audit.rivals import Swapped
-from safepg_gym.meta.planning import pool
+from safepg_gym.propose import pool
 
 FALSE_ALARM = 1e-4
 START, BEST = -12.1444, -9.5572  # LQG1D's true returns, from an independent computation

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
 from safepg_gym import SafeAdaptivePG
-from safepg_gym.meta.certificate import Schedule, excess, gain_samples
+from safepg_gym.certify.samples import Schedule, excess, gain_samples
+from safepg_gym.core.distributions import ratios, scale_hedge
+from safepg_gym.core.episodes import Episodes, flatten
 from safepg_gym.meta.protocol import Parameters, Problem
-from safepg_gym.meta.ratios import ratios, scale_hedge
-from safepg_gym.meta.steps import Steps, flatten
 from safepg_gym.rollouts.compiled import simulate
 
 FALSE_ALARM = 1e-5  # of each comparison with a sampled mean
@@ -87,7 +87,7 @@ def every_episode(rng, horizon, actions):
     episodes = list(grow([]))
     lengths = np.array([len(episode) for episode in episodes])
     columns = map(np.array, zip(*itertools.chain(*episodes), strict=True))
-    return Steps(*columns, np.concatenate([np.arange(length) for length in lengths]), lengths)
+    return Episodes(*columns, np.concatenate([np.arange(length) for length in lengths]), lengths)
 
 
 @given(
@@ -131,7 +131,7 @@ def test_mean_is_exact_for_a_gaussian_whose_action_may_end_the_episode(shift, sc
     rewards = np.column_stack([np.where(first > 0.5, -2, np.cos(first)), np.sin(first + second)])
     times = np.tile([0, 1], (len(first), 1))[is_taken]
     choices = np.column_stack([first, second])[is_taken][:, None]
-    steps = Steps(np.ones((len(times), 2)), choices, rewards[is_taken], times, is_taken.sum(axis=1))
+    steps = Episodes(np.ones((len(times), 2)), choices, rewards[is_taken], times, is_taken.sum(axis=1))
     samples, floor = samples_of(
         Problem(1.0, 2, 0.05, (-2.0, 1.0), None),
         gaussian(0, 0, 1.0),
@@ -159,7 +159,9 @@ def test_extreme_steps_give_finite_samples_above_the_floor(seed, step, scale, fl
     rng = np.random.default_rng(seed)
     lengths = rng.integers(1, 301, 20)
     times = np.concatenate([np.arange(length) for length in lengths])
-    steps = Steps(*rng.normal(size=(2, len(times), 2)), rng.choice([-1.0, 3.0], len(times)), times, lengths)
+    steps = Episodes(
+        *rng.normal(size=(2, len(times), 2)), rng.choice([-1.0, 3.0], len(times)), times, lengths
+    )
     current = Parameters(np.zeros((2, 2)), np.ones(2))
     candidate = Parameters(step * rng.normal(size=(2, 2)), np.array([scale, 1.0]))
     problem = Problem(0.999, 300, 0.05, (-1.0, 3.0), None)

@@ -10,8 +10,9 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 from toy_envs import recording, seen, split
 
-from safepg_gym.agents import dispatch, run
 from safepg_gym.envs.lqg import LQGEnv
+from safepg_gym.loop import run
+from safepg_gym.rollouts import dispatch
 from safepg_gym.rollouts.compiled import CompiledCollector, simulate
 from safepg_gym.rollouts.parallel import ParallelCollector
 from safepg_gym.rollouts.stepping import ManyEnvCollector, SingleEnvCollector, VectorisedCollector

@@ -1,15 +1,21 @@
 """Imports run one way."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "safepg_gym"
 LAYERS = [
-    {"blas", "checks", "files", "progress"},
-    {"meta", "envs"},
+    {"blas", "checks", "files", "kernels", "progress", "seeding"},
+    {"core"},
+    {"certify", "envs"},
+    {"facts", "propose"},
+    {"meta", "policies"},
     {"rollouts"},
+    {"loop"},
     {"agents"},
     {"plots"},
     {"audit", "reproduce"},
@@ -34,8 +40,16 @@ def test_a_part_imports_only_from_lower_layers(height, part):
     assert own <= {part}.union(*LAYERS[:height])
 
 
-@pytest.mark.parametrize(
-    ("part", "banned"), [("meta", {*HEAVY, "gymnasium"}), ("rollouts", HEAVY), ("envs", HEAVY)]
-)
-def test_the_lower_layers_know_nothing_of_sb3(part, banned):
-    assert not banned & {path[0] for path in imported_by(part)}
+@pytest.mark.parametrize("part", ["core", "certify", "propose", "meta"])
+def test_the_maths_knows_nothing_of_envs_or_sb3(part):
+    assert not {*HEAVY, "gymnasium"} & {path[0] for path in imported_by(part)}
+
+
+@pytest.mark.parametrize("module", ["envs.lqg", "rollouts.parallel", "rollouts.traces", "facts.task"])
+def test_what_workers_run_does_not_load_pytorch(module):
+    script = f"import sys, safepg_gym.{module}; print(sorted({HEAVY} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_the_code_of_the_proof_can_be_read_in_one_sitting():
+    assert sum(len(path.read_text("utf-8").splitlines()) for path in PACKAGE.glob("certify/*.py")) < 600

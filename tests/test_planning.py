@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from safepg_gym import SafeAdaptivePG
-from safepg_gym.meta.planning import draws, pool
-from safepg_gym.meta.steps import sums_onward
+from safepg_gym.core.episodes import sums_onward
+from safepg_gym.propose import draws, pool
 
 FALSE_ALARM = 1e-4
 LENGTHS = st.lists(st.integers(1, 6), min_size=1, max_size=8)

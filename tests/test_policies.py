@@ -17,7 +17,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from toy_envs import recording, seen, spaced
 
 from safepg_gym import SafeAdaptivePG
-from safepg_gym.agents.policies import MlpPolicy, MultiInputPolicy
+from safepg_gym.policies.modules import MlpPolicy, MultiInputPolicy
 
 FALSE_ALARM = 1e-5
 OBSERVATIONS = {

@@ -19,7 +19,7 @@ def test_format_1_opens_whole_and_finishes_its_test():
     assert model.predict([1.0], deterministic=True)[0] == pytest.approx([-0.21842649])
     assert (model.num_episodes, model.num_timesteps, model.abandoned) == (350, 7_000, [])
     assert (model.guarantee.scope, model.guarantee.delta, model.guarantee.proved) == ("run", 0.05, True)
-    assert model._learner.meta.status().evidence == pytest.approx(0.7735, abs=1e-4)
+    assert model.status.evidence == pytest.approx(0.7735, abs=1e-4)
 
     second = model.learn(total_episodes=1_000).history[1]
     assert second.batch_size == second.episodes - record.episodes  # it began before the save

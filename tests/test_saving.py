@@ -19,7 +19,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from toy_envs import BATCHES, Sabotaged, raising, recorder, recording, same_episodes, seen, tagged
 
 from safepg_gym import SafeAdaptivePG
-from safepg_gym.agents import learner, storage
+from safepg_gym.agents import storage
+from safepg_gym.loop import learner
 
 
 def saved(model, **keywords):
@@ -97,7 +98,7 @@ def test_loading_with_another_task_abandons_the_evidence():
 
 
 def status(model):
-    return model._learner.meta.status()
+    return model.status
 
 
 def in_mid_test(env, **keywords):

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from toy_envs import Recorder, recorder, seen, spaced, tagged
 
 from safepg_gym import SafeAdaptivePG, freeze_normalizer
-from safepg_gym.rollouts.features import sample_observations
+from safepg_gym.facts.spaces import sample_observations
 
 RECORDING = {"meta_optimizer": Recorder, "seed": 0}
 

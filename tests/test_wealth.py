@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from safepg_gym.meta.wealth import STAKES, Wealth, level
+from safepg_gym.certify.wealth import STAKES, Wealth, level
 
 FALSE_ALARM = 1e-4
 

@@ -1,1 +1,1 @@
-"""The Stable-Baselines3 shell: the algorithm, its policies and its files."""
+"""The Stable-Baselines3 shell of ``SafeAdaptivePG``, and its files."""

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,25 +12,42 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from safepg_gym import checks
-from safepg_gym.agents import storage, warm_start
+from safepg_gym.agents import storage
 from safepg_gym.agents.callbacks import CallbackBridge
-from safepg_gym.agents.env_view import EnvView
-from safepg_gym.agents.learner import Learner, Record
-from safepg_gym.agents.policies import POLICIES, POLICY_KEYWORDS, LinearPolicy, policy_class
-from safepg_gym.agents.problem import pose_problem
 from safepg_gym.agents.reporter import Reporter, record_logs
-from safepg_gym.agents.run import Run, Setting
-from safepg_gym.agents.settings import SETTINGS, Settings, drop_foreign
-from safepg_gym.agents.task import read_task
-from safepg_gym.agents.wrapping import as_vec_env
-from safepg_gym.meta.guarantee import Guarantee
-from safepg_gym.meta.protocol import MetaOptimizer
+from safepg_gym.certify.guarantee import Guarantee
+from safepg_gym.certify.ledger import Event, Ledger
+from safepg_gym.facts.view import EnvView
+from safepg_gym.facts.wrapping import as_vec_env
+from safepg_gym.kernels import plain_interrupts
+from safepg_gym.loop.learner import Learner, Record
+from safepg_gym.loop.problem import task_of
+from safepg_gym.loop.run import Run
+from safepg_gym.loop.settings import SETTINGS, Settings, drop_foreign
+from safepg_gym.meta.protocol import MetaOptimizer, Status
+from safepg_gym.policies import warm_start
+from safepg_gym.policies.modules import POLICIES, POLICY_KEYWORDS, LinearPolicy, policy_class
 
 # Independent streams of the model's seed.
 _POLICY_STREAM, _EPISODE_STREAM = 1, 2
 # A file without these attributes would not open, or would replay its episodes.
 _ESSENTIAL = {"policy_class", "policy_kwargs", "_default_bias", "observation_space", "action_space"}
 _ESSENTIAL |= {"_entropy", "_calls"}
+
+
+class _Setting:
+    """A model attribute that reads the value in force. Assigning it is checked and applied as in ``load``."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, model: Any, owner: type | None = None) -> Any:
+        if model is None:
+            return self
+        return getattr(model._learner.meta.problem, self._name, getattr(model._run.settings, self._name))
+
+    def __set__(self, model: Any, value: Any) -> None:
+        model._configure(model.env, {self._name: value})
 
 
 class SafeAdaptivePG(BaseAlgorithm):
@@ -52,20 +69,22 @@ class SafeAdaptivePG(BaseAlgorithm):
     :param return_range: ``(low, high)`` of the discounted return; either range is enough.
     :param policy_kwargs: ``std``, ``learn_std``, ``bias``, ``theta``, ``features``, ``net_arch`` and others.
     :param n_jobs: Workers, as in joblib; threads for the compiled simulator.
+    :param assume_independent: Skip the replays that check for independent episodes, as a real plant must.
     :param device: Accepted for SB3's sake. The policy runs on the CPU.
     """
 
     policy_aliases = POLICIES
     policy: LinearPolicy
-    delta = Setting()
-    meta_optimizer = Setting()
-    meta_optimizer_kwargs = Setting()
-    update = Setting()
-    gamma = Setting()
-    horizon = Setting()
-    reward_range = Setting()
-    return_range = Setting()
-    n_jobs = Setting()
+    delta = _Setting()
+    meta_optimizer = _Setting()
+    meta_optimizer_kwargs = _Setting()
+    update = _Setting()
+    gamma = _Setting()
+    horizon = _Setting()
+    reward_range = _Setting()
+    return_range = _Setting()
+    n_jobs = _Setting()
+    assume_independent = _Setting()
 
     def __init__(
         self,
@@ -82,6 +101,7 @@ class SafeAdaptivePG(BaseAlgorithm):
         return_range: tuple[float, float] | None = None,
         policy_kwargs: dict[str, Any] | None = None,
         n_jobs: int | None = None,
+        assume_independent: bool = False,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         verbose: int = 0,
@@ -95,8 +115,9 @@ class SafeAdaptivePG(BaseAlgorithm):
         policy_kwargs = checks.mapping("policy_kwargs", policy_kwargs)
         drop_foreign(foreign, policy_kwargs)
         options = checks.mapping("meta_optimizer_kwargs", meta_optimizer_kwargs)
+        ranges = reward_range, return_range
         settings = Settings(
-            delta, meta_optimizer, options, update, gamma, horizon, reward_range, return_range, n_jobs
+            delta, meta_optimizer, options, update, gamma, horizon, *ranges, n_jobs, assume_independent
         )
         super().__init__(policy_class(policy), None, 0.0, policy_kwargs, device="cpu")
         self._set_logging(stats_window_size, tensorboard_log, verbose)
@@ -109,24 +130,19 @@ class SafeAdaptivePG(BaseAlgorithm):
             self.observation_space, self.action_space = env.observation_space, env.action_space
             self._default_bias = settings.default_bias
             self._setup_model()
-            self._run = Run(settings, pose_problem(settings, self.policy, read_task(EnvView(env), settings)))
-            self._configure(env, {})
+            view = EnvView(env)
+            self._run = Run(self.policy, settings, task_of(view, settings), view)
+            self._configure(env, {}, view)
 
     @classmethod
     def from_model(cls, model: BaseAlgorithm, env: Any, **kwargs: Any) -> Self:
         """Start as exactly a trained PPO, A2C or TRPO policy, and go on training its last layer."""
         env = as_vec_env(env)
-        options, hidden = warm_start.actor_options(model, env)
         if kwargs.get("meta_optimizer", "betting") == "betting":
             kwargs.setdefault("update", "natural")
-        if not EnvView(env).values("gamma"):
+        if EnvView(env).facts[0].gamma is None:
             kwargs.setdefault("gamma", vars(model).get("gamma"))
-        options |= checks.mapping("policy_kwargs", kwargs.pop("policy_kwargs", None))
-        improver = cls("MlpPolicy", env, policy_kwargs=options, **kwargs)
-        for mine, theirs in zip(improver.policy.hidden, hidden, strict=True):
-            mine.copy_(theirs)
-        improver._configure(env, {})
-        return improver
+        return cls._starting_from(warm_start.from_actor(model, env), "MlpPolicy", env, kwargs)
 
     @classmethod
     def from_controller(
@@ -135,13 +151,28 @@ class SafeAdaptivePG(BaseAlgorithm):
         """Learn a correction to ``controller``, a function of one observation or an SB3 model.
 
         The policy's mean is ``controller(s) + theta @ φ(s)``, and ``std`` is the exploration noise on it.
+        Each episode gets a fresh copy of the controller as it is now, so it may have a memory.
         """
         env = as_vec_env(env)
-        options = checks.mapping("policy_kwargs", kwargs.pop("policy_kwargs", None))
-        options |= warm_start.controller_options(controller, env, std)
-        improver = cls(policy, env, policy_kwargs=options, **kwargs)
-        warm_start.require_memoryless(improver.policy.head)
-        return improver
+        return cls._starting_from(warm_start.from_controller(controller, env, std), policy, env, kwargs)
+
+    @classmethod
+    def _starting_from(
+        cls, start: warm_start.Start, policy: Any, env: VecEnv, kwargs: dict[str, Any]
+    ) -> Self:
+        given = checks.mapping("policy_kwargs", kwargs.pop("policy_kwargs", None))
+        is_controller = "controller" in start.options
+        model = cls(
+            policy,
+            env,
+            policy_kwargs=given | start.options if is_controller else start.options | given,
+            **kwargs,
+        )
+        if not is_controller:
+            for mine, theirs in zip(model.policy.hidden, start.hidden, strict=True):
+                mine.copy_(theirs)
+        model._run.begin_as(model.policy, start.name)
+        return model
 
     @property
     def theta(self) -> np.ndarray:
@@ -162,12 +193,27 @@ class SafeAdaptivePG(BaseAlgorithm):
     @property
     def abandoned(self) -> list[int]:
         """The run's episode count at each abandoned test."""
-        return self._learner.abandoned
+        return [event.episodes for event in self.ledger.of("abandoned")]
+
+    @property
+    def ledger(self) -> Ledger:
+        """Every event of the run, from which ``history``, ``abandoned`` and ``guarantee`` are derived."""
+        return self._learner.ledger
+
+    @property
+    def status(self) -> Status:
+        """How far the next update has come."""
+        return self._learner.meta.status()
+
+    @property
+    def needs_budget(self) -> bool:
+        """Whether ``learn`` must be given one, as it might otherwise never end."""
+        return not self._learner.meta.stops_by_itself
 
     @property
     def guarantee(self) -> Guarantee:
         """What is promised of this run; print it."""
-        return self._learner.guarantee()
+        return self._run.guarantee(self.policy)
 
     def learn(
         self,
@@ -194,8 +240,27 @@ class SafeAdaptivePG(BaseAlgorithm):
         self._start_call(self._run.allow(total_timesteps, total_episodes), reset_num_timesteps, tb_log_name)
         bridge = CallbackBridge(self._init_callback(callback), view, tb_log_name) if callback else None
         reporter = Reporter(self, self._learner, bridge, log_interval, progress_bar, on_update)
-        self._run.learn(self.policy, view, self._stream(_EPISODE_STREAM), reporter)
+        with self._run.learning(), reporter.reporting(), plain_interrupts():
+            seed = self._stream(_EPISODE_STREAM)
+            reporter.on_finished(self._run.learn(self.policy, view, seed, reporter, reporter.hooks))
         return self
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, Any]:
+        """As in SB3. ``state`` carries a controller's memory, and ``action_masks`` is MaskablePPO's."""
+        return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
+
+    def catch_up(self, events: Sequence[Event]) -> None:
+        """Take on the events that a killed process recorded after it saved this model, and drop its test."""
+        self._learner.catch_up(self.policy, events)
+        self.num_episodes, self.num_timesteps = self._learner.meter.episodes, self._learner.meter.timesteps
+        self._calls += 1  # the killed call may have drawn on the next random stream
 
     def dump_logs(self) -> None:
         record_logs(self, self._learner)
@@ -208,7 +273,7 @@ class SafeAdaptivePG(BaseAlgorithm):
         """
         self._configure(as_vec_env(env), {})
         if force_reset:
-            self._learner.interrupt()
+            self._learner.meta.abandon("the env was replaced")
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed this model's private generators. Episodes already collected never recur, whatever the seed."""
@@ -247,9 +312,9 @@ class SafeAdaptivePG(BaseAlgorithm):
         storage.require_as_saved(policy_kwargs, data["policy_kwargs"])
         model = cls(data["policy_class"], _init_setup_model=False)
         vars(model).update(data)
-        model._run = Run.from_state(run)
         model._setup_model()
-        model.set_parameters(weights)
+        model._run = Run.from_state(model.policy, run)
+        model.policy.load_state_dict(weights["policy"])
         model._set_logging(
             kwargs.get("stats_window_size", model._stats_window_size),
             kwargs.get("tensorboard_log", model.tensorboard_log),
@@ -281,12 +346,12 @@ class SafeAdaptivePG(BaseAlgorithm):
         self._stats_window_size = checks.count("stats_window_size", stats_window_size)
         self.tensorboard_log, self.verbose = tensorboard_log, checks.count("verbose", int(verbose), 0)
 
-    def _configure(self, env: VecEnv | None, changes: dict[str, Any]) -> None:
+    def _configure(self, env: VecEnv | None, changes: dict[str, Any], view: EnvView | None = None) -> None:
         if env is None:
             self._run.configure(self.policy, None, changes)
         else:
             utils.check_for_correct_spaces(env, self.observation_space, self.action_space)
-            self._run.configure(self.policy, EnvView(env), changes)
+            self._run.configure(self.policy, view or EnvView(env), changes)
             self.env, self.n_envs, self._vec_normalize_env = env, env.num_envs, unwrap_vec_normalize(env)
 
     def _start_call(self, steps: Any, reset_num_timesteps: bool, tb_log_name: str) -> None:

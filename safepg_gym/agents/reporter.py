@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from safepg_gym.agents.callbacks import CallbackBridge, StoppedByCallback
-from safepg_gym.agents.learner import Learner, Record
+from safepg_gym.loop.learner import Learner, Record
 from safepg_gym.meta.protocol import Status
 from safepg_gym.progress import ProgressBar
 from safepg_gym.rollouts.collector import Tally
@@ -48,7 +48,7 @@ class Reporter:
         self._has_monitor = False
         self._progress = _Progress(learner) if progress_bar else None
         self._cause = "it was interrupted"
-        self.hooks = Hooks(self._on_step if bridge else None, self._on_end)
+        self.hooks = Hooks(self.on_step if bridge else None, self._on_end)
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -58,7 +58,6 @@ class Reporter:
             with ExitStack() as stack:
                 if self._bridge:
                     self._bridge.start()
-                    stack.enter_context(self._bridge.guarding())
                 if self._progress:
                     stack.enter_context(self._progress.bar)
                     stack.callback(self._progress.show)
@@ -116,7 +115,7 @@ class Reporter:
         model.num_timesteps = meter.timesteps - self._timesteps_before
         model._n_updates = len(self._learner.history)
 
-    def _on_step(self, *step: Any) -> None:
+    def on_step(self, *step: Any) -> None:
         self._count()
         if self._bridge:
             self._bridge.on_step(*step)

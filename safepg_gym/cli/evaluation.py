@@ -12,7 +12,7 @@ from safepg_gym.cli.console import say
 from safepg_gym.cli.folder import RunFolder
 from safepg_gym.cli.recipe import Recipe
 from safepg_gym.progress import ProgressBar
-from safepg_gym.rollouts.seeding import borrowed_globals, seed_globals
+from safepg_gym.seeding import borrowed_globals, seed_globals
 
 _COLUMNS = "{:<15}{:<14}{:>22}  {}"
 
@@ -59,9 +59,10 @@ def sample_returns(model: SafeAdaptivePG, episodes: int, seed: int, deterministi
     with borrowed_globals(), ProgressBar(title, episodes) as bar:
         seed_globals(global_seed)
         for episode, totals in enumerate(returns):
-            observations = env.reset()
+            observations, state = env.reset(), None
             for step in range(horizon):
-                actions, _ = model.predict(observations, deterministic=deterministic)  # type: ignore[arg-type]
+                masks = env.env_method("action_masks") if model.policy.has_masks else None
+                actions, state = model.predict(observations, state, None, deterministic, masks)
                 observations, rewards, dones, _ = env.step(actions)
                 totals += (gamma**step * rewards.item(), rewards.item())
                 if dones.item():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safepg_gym.agents.learner import Record
+from safepg_gym.loop.learner import Record
 
 _COUNTS = ("episodes", "timesteps", "batch_size", "coordinate")
 _SCALARS = tuple(name for name in Record._fields if name not in ("theta", "std"))

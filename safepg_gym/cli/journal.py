@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import Any, TextIO
 
+from safepg_gym.agents import migration
 from safepg_gym.agents.algorithm import SafeAdaptivePG
+from safepg_gym.certify.ledger import Event
 from safepg_gym.cli import history
 from safepg_gym.cli.folder import RunFolder
 from safepg_gym.files import replacing
-from safepg_gym.meta.protocol import Parameters
 
 # Between two saves of the model, learning gets this many times as long as the last save took.
 _LEARNING_PER_SAVING = 20
@@ -67,18 +68,6 @@ def load(folder: RunFolder, env: Any, **keywords: Any) -> SafeAdaptivePG:
 
 
 def _catch_up(model: SafeAdaptivePG, journal: history.History) -> None:
-    learner = model._learner
-    abandoned = max(model.abandoned, journal.abandoned, key=len).copy()
-    learner.interrupt()
-    if updates := journal.history[len(model.history) :]:
-        learner.history += updates
-        model.policy.assign(Parameters(updates[-1].theta, updates[-1].std))
-        learner.meter.episodes, learner.meter.timesteps = updates[-1].episodes, updates[-1].timesteps
-    learner.meter.episodes = max([learner.meter.episodes, *abandoned[-1:]])
-    model.num_episodes, model.num_timesteps = learner.meter.episodes, learner.meter.timesteps
-    if model.guarantee.scope == "run":
-        # The test under way had its chance to err, so it is paid for like any other that was dropped.
-        learner.abandoned = [*abandoned, learner.meter.episodes]
-        learner.meta.abandoned = len(learner.abandoned)
-    # Each call draws on a new random stream. This one uses up the stream that the killed call may have had.
-    model.learn(0, reset_num_timesteps=False)
+    updates = [record._asdict() for record in journal.history[len(model.history) :]]
+    news = migration.events(updates, journal.abandoned[len(model.abandoned) :])
+    model.catch_up([Event(**event) for event in news])

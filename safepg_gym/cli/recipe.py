@@ -13,8 +13,8 @@ from torch import nn
 
 from safepg_gym import checks
 from safepg_gym.agents.algorithm import SafeAdaptivePG
-from safepg_gym.agents.settings import SETTINGS
 from safepg_gym.cli.presets import BUDGETS, Options
+from safepg_gym.loop.settings import SETTINGS
 
 _MODEL_KEYS = (*SETTINGS, "policy", "policy_kwargs", "seed", "tensorboard_log")
 _ENV_KEYS = ("n_envs", "env_kwargs", "env_wrapper", "frame_stack")

@@ -11,12 +11,12 @@ from stable_baselines3.common.logger import KVWriter
 from stable_baselines3.common.utils import configure_logger
 
 from safepg_gym.agents.algorithm import SafeAdaptivePG
-from safepg_gym.agents.learner import Record
-from safepg_gym.agents.settings import SETTINGS
 from safepg_gym.cli import journal, presets
 from safepg_gym.cli.console import say
 from safepg_gym.cli.folder import RunFolder
 from safepg_gym.cli.recipe import Recipe
+from safepg_gym.loop.learner import Record
+from safepg_gym.loop.settings import SETTINGS
 
 _COLUMNS = "{:>7} {:>12} {:>9} {:>10} {:>14} {:>14}"
 _ALL_SHOWN = 50  # updates; after them only 60, 70, ... 100, 200, ...
@@ -119,5 +119,5 @@ def _remaining(model: SafeAdaptivePG, recipe: Recipe) -> dict[str, int]:
 
 
 def _require_an_end(model: SafeAdaptivePG, recipe: Recipe) -> None:
-    if not (recipe.budget or model._learner.meta.stops_by_itself):
+    if model.needs_budget and not recipe.budget:
         raise ValueError("With these settings learning might never end. Pass --steps or --episodes.")

@@ -6,7 +6,8 @@ Arrays hold one episode a column, so that every inner loop runs over episodes an
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
+
+from safepg_gym.kernels import kernel
 
 
 class Plant(NamedTuple):
@@ -26,7 +27,7 @@ class Plant(NamedTuple):
     start_high: np.ndarray
 
 
-@njit(cache=True, nogil=True, forceinline=True)
+@kernel(forceinline=True)
 def add_product(total: np.ndarray, matrix: np.ndarray, columns: np.ndarray) -> None:
     """``total += matrix @ columns``. A BLAS call here, even if never taken, would slow small plants."""
     singles = matrix.shape[1] % 4
@@ -42,7 +43,7 @@ def add_product(total: np.ndarray, matrix: np.ndarray, columns: np.ndarray) -> N
                 total[i, n] += first_two + (c * columns[j + 2, n] + d * columns[j + 3, n])
 
 
-@njit(cache=True, nogil=True, forceinline=True)
+@kernel(forceinline=True)
 def _charge(rewards: np.ndarray, weights: np.ndarray, columns: np.ndarray, centre: np.ndarray | None) -> None:
     """Subtract the quadratic form of ``columns - centre`` from each reward."""
     for i in range(weights.shape[0]):
@@ -57,7 +58,7 @@ def _charge(rewards: np.ndarray, weights: np.ndarray, columns: np.ndarray, centr
                     )
 
 
-@njit(cache=True, nogil=True, forceinline=True)
+@kernel(forceinline=True)
 def _clip(columns: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> None:
     for i in range(columns.shape[0]):
         low, high = lows[i], highs[i]
@@ -65,7 +66,7 @@ def _clip(columns: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> None:
             columns[i, episode] = min(max(columns[i, episode], low), high)
 
 
-@njit(cache=True, nogil=True, forceinline=True)
+@kernel(forceinline=True)
 def advance(
     plant: Plant,
     states: np.ndarray,

@@ -218,7 +218,7 @@ class LQGEnv(_LQGBase, gym.Env):
     :param action_bounds: Likewise, but finite. Default 1.
     :param start_bounds: Likewise, finite and within the state bounds. Default: the state bounds; an
         unbounded state starts in [-1, 1], shifted if need be to respect its one bound.
-    :param horizon: Steps in an episode, or None to leave truncation to a wrapper.
+    :param horizon: Episodes in an episode, or None to leave truncation to a wrapper.
     :param gamma: The discount that learners and ``true_return`` take as their default.
     :param render_mode: ``"rgb_array"`` draws a gauge for each state and action.
     """

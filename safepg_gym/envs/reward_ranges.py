@@ -1,7 +1,7 @@
 """The range of one step's reward in Gymnasium's own envs, derived from their source in version 1.4.
 
 Actions are taken to lie in the action box. Where the source sets no hard limit, a generous one is
-marked "assumed".
+assumed, and the guarantee says so.
 """
 
 import math
@@ -18,6 +18,7 @@ Attribute = Callable[[str], Any]
 class _Entry(NamedTuple):
     derive: Callable[[Attribute], Range]
     keywords: str = ""  # those that the derivation accounts for, or that cannot move the range
+    assumed: str = ""  # what the source does not enforce
 
 
 def stock_reward_range(spec: EnvSpec, attribute: Attribute) -> Range | None:
@@ -38,6 +39,11 @@ def stock_reward_range(spec: EnvSpec, attribute: Attribute) -> Range | None:
     except AttributeError:  # not the source that the entry was derived from
         return None
     return (float(low) + 0.0, float(high) + 0.0) if math.isfinite(high - low) else None
+
+
+def stock_assumption(spec: EnvSpec) -> str:
+    """What the range of an env in the table takes on trust; empty if its source proves it."""
+    return _TABLE[_source(spec.entry_point)].assumed
 
 
 def _source(entry_point: Any) -> str:
@@ -115,7 +121,7 @@ def _runner(robot: str, version: int) -> _Entry:
 
     keywords = """forward_reward_weight ctrl_cost_weight healthy_reward terminate_when_unhealthy
         use_contact_forces contact_cost_weight contact_force_range contact_cost_range"""
-    return _Entry(derive, keywords if can_tumble else f"{keywords} healthy_z_range")
+    return _Entry(derive, keywords if can_tumble else f"{keywords} healthy_z_range", _SPEED)
 
 
 def _clipped_cost(weight: float, low: float, high: float) -> Term:
@@ -151,9 +157,10 @@ def _pusher(near_weight: float, distance_weight: float, control_weight: float) -
     return _total((-near_weight, 0, 2.5), (-distance_weight, 0, 2), (-control_weight, 0, 7 * 2**2))
 
 
-def _weighted(derive: Callable[..., Range], keywords: str) -> _Entry:
+def _weighted(derive: Callable[..., Range], keywords: str, assumed: str = "") -> _Entry:
     """An entry whose env keeps each of these keywords in a private attribute."""
-    return _Entry(lambda attribute: derive(*(attribute(f"_{name}") for name in keywords.split())), keywords)
+    names = [f"_{name}" for name in keywords.split()]
+    return _Entry(lambda attribute: derive(*map(attribute, names)), keywords, assumed)
 
 
 # Drawing, the layout of observations, and what make_vec records in the spec.
@@ -161,6 +168,12 @@ _HARMLESS = """render_mode width height camera_id camera_name default_camera_con
     exclude_current_positions_from_observation include_cfrc_ext_in_observation include_cinert_in_observation
     include_cvel_in_observation include_qfrc_actuator_in_observation reset_noise_scale
     num_envs vectorization_mode vector_kwargs max_episode_steps"""
+
+_SPEED = "a limit on the robot's speed"
+_SHAPING = "a limit on one step's change in the shaping reward"
+_TORSO = "a torso that stays below 2 m"
+_TIP = "a tip that stays above the rail, and a limit on its speed"
+_OBJECT = "an object that stays near the arm and the goal"
 
 _TABLE = {
     "classic_control.cartpole:CartPoleEnv": _Entry(_cartpole, "sutton_barto_reward"),
@@ -182,13 +195,15 @@ _TABLE = {
     # ±100 at the end, and before it the change in a potential that charges 100 a unit of speed. Legs that
     # stop a fall earn that at once, about 200 from the starting height; assumed under 350.
     "box2d.lunar_lander:LunarLander": _Entry(
-        lambda _: (-100, 350), "continuous gravity enable_wind wind_power turbulence_power"
+        lambda _: (-100, 350), "continuous gravity enable_wind wind_power turbulence_power", _SHAPING
     ),
     # -100 for a fall. Otherwise 0.087 a unit of speed and 0.1 a unit of spin, assumed under 3 together.
-    "box2d.bipedal_walker:BipedalWalker": _Entry(lambda _: (-100, 3), "hardcore"),
+    "box2d.bipedal_walker:BipedalWalker": _Entry(lambda _: (-100, 3), "hardcore", _SHAPING),
     # -100 off the field. A new tile pays 1000 / tiles; assumed 200 tiles or more, and at most 4 a step.
     "box2d.car_racing:CarRacing": _Entry(
-        lambda _: (-100, 20), "continuous domain_randomize lap_complete_percent verbose"
+        lambda _: (-100, 20),
+        "continuous domain_randomize lap_complete_percent verbose",
+        "a track of 200 tiles or more, and at most 4 new ones a step",
     ),
     **{
         f"mujoco.{robot}_v{version}:{name}Env": _runner(robot, version)
@@ -197,22 +212,22 @@ _TABLE = {
         )
         for version in (4, 5)
     },
-    "mujoco.humanoidstandup_v4:HumanoidStandupEnv": _Entry(lambda _: _standup(0.1, (-1, 0, 10))),
+    "mujoco.humanoidstandup_v4:HumanoidStandupEnv": _Entry(lambda _: _standup(0.1, (-1, 0, 10)), "", _TORSO),
     "mujoco.humanoidstandup_v5:HumanoidStandupEnv": _Entry(
-        _standup_v5, "ctrl_cost_weight impact_cost_weight impact_cost_range"
+        _standup_v5, "ctrl_cost_weight impact_cost_weight impact_cost_range", _TORSO
     ),
     # 1 a step; version 5 withholds it from the fall.
     "mujoco.inverted_pendulum_v4:InvertedPendulumEnv": _Entry(lambda _: (0, 1)),
     "mujoco.inverted_pendulum_v5:InvertedPendulumEnv": _Entry(lambda _: (0, 1)),
     "mujoco.inverted_double_pendulum_v4:InvertedDoublePendulumEnv": _Entry(
-        lambda _: _double_pendulum((10, 1, 1))
+        lambda _: _double_pendulum((10, 1, 1)), "", _TIP
     ),
     "mujoco.inverted_double_pendulum_v5:InvertedDoublePendulumEnv": _weighted(
-        lambda bonus: _double_pendulum((bonus, 0, 1)), "healthy_reward"
+        lambda bonus: _double_pendulum((bonus, 0, 1)), "healthy_reward", _TIP
     ),
-    "mujoco.pusher_v4:PusherEnv": _Entry(lambda _: _pusher(0.5, 1, 0.1)),
+    "mujoco.pusher_v4:PusherEnv": _Entry(lambda _: _pusher(0.5, 1, 0.1), "", _OBJECT),
     "mujoco.pusher_v5:PusherEnv": _weighted(
-        _pusher, "reward_near_weight reward_dist_weight reward_control_weight"
+        _pusher, "reward_near_weight reward_dist_weight reward_control_weight", _OBJECT
     ),
     "mujoco.reacher_v4:ReacherEnv": _Entry(lambda _: _reacher(1, 1)),
     "mujoco.reacher_v5:ReacherEnv": _weighted(_reacher, "reward_dist_weight reward_control_weight"),

@@ -11,9 +11,9 @@ from heapq import heappop, heappush
 from types import SimpleNamespace
 
 import numpy as np
-from numba import njit
 
 from safepg_gym.envs.dynamics import Plant
+from safepg_gym.kernels import kernel
 
 _ORDER = 6  # nodes in a cell, both ends included
 _NODES = -np.cos(np.linspace(0, np.pi, _ORDER))
@@ -26,7 +26,7 @@ _MAX_WEIGHTS = 2e7  # in one expectation: 160 MB
 _MAX_CELLS = 2**15
 
 
-@njit(cache=True)
+@kernel()
 def _moments(
     edges: np.ndarray, means: np.ndarray, std: float, lows: np.ndarray, highs: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

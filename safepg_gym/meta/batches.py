@@ -47,8 +47,9 @@ class BatchMethod(MetaOptimizer):
     def request(self, parameters: Parameters) -> Request:
         if self._baseline is None:
             self._baseline = np.zeros((self.problem.horizon, *parameters.theta.shape))
+        policy = self.problem.distribution, parameters
         summarize = partial(
-            estimators.gradient_sums, parameters, self._discounts, self._baseline, self._stepwise
+            estimators.gradient_sums, *policy, self._discounts, self._baseline, self._stepwise
         )
         return Request(self._size - self._gathered, summarize, self._exhausted)
 
@@ -77,11 +78,11 @@ class BatchMethod(MetaOptimizer):
         return Status(self._gathered / self._size, episodes_needed=self._size)
 
     def state(self) -> dict[str, Any]:
-        return {"size": self._size, "sums": self._sums and tuple(self._sums), "baseline": self._baseline}
+        return {"size": self._size, "sums": self._sums and self._sums._asdict(), "baseline": self._baseline}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._size, self._baseline = state["size"], state["baseline"]
-        self._sums = state["sums"] and GradientSums(*state["sums"])
+        self._sums = state["sums"] and GradientSums(**state["sums"])
 
     def inherit(self, previous: MetaOptimizer) -> None:
         self.restore(previous.state())

@@ -1,21 +1,24 @@
-"""The default meta-optimizer: plan a step, then bet on it with fresh episodes until it is certified."""
+"""The default meta-optimizer. It joins a proposer to a gate, and paces the two."""
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict
-from functools import partial
-from typing import Any
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from safepg_gym import blas, checks
-from safepg_gym.meta.certificate import Schedule, gain_samples
-from safepg_gym.meta.guarantee import OBSERVED_RANGE, Guarantee
-from safepg_gym.meta.planning.planner import Candidate, Planner
-from safepg_gym.meta.protocol import Chunk, MetaOptimizer, Parameters, Problem, Request, Status, Update
-from safepg_gym.meta.ratios import ratios
-from safepg_gym.meta.steps import Steps, flatten
-from safepg_gym.meta.wealth import Wealth, level
+from safepg_gym.certify.gate import GAIN, Evidence, Gate
+from safepg_gym.certify.guarantee import OBSERVED_RANGE, Guarantee
+from safepg_gym.certify.ranges import Ranges
+from safepg_gym.certify.samples import reweighted
+from safepg_gym.certify.wealth import Wealth
+from safepg_gym.core.distributions import Distribution, Parameters
+from safepg_gym.core.episodes import Chunk, Episodes, flatten
+from safepg_gym.meta.protocol import MetaOptimizer, Problem, Request, Status, Update
+from safepg_gym.propose.planner import Planner
+from safepg_gym.propose.protocol import Proposal, Proposer
 
 # A test is abandoned once it looks to need this many times its planned episodes, from here on.
 _PATIENCE = 4.0
@@ -24,35 +27,61 @@ _LEAST_REQUEST = 4
 _GRACE = 100
 # After this many times max_batch_size with no update, hopeful plans are no longer believed.
 _LONG_DROUGHT = 4
+# B for a proposal that gives none, in spans.
+_USUAL_LOSS_BOUND = 1.5
 
-Summary = tuple[Steps, Parameters, np.ndarray | None]
+
+@dataclass
+class Planning:
+    episodes: int = 0  # to gather for the proposer before it plans again
 
 
-def summarize(schedule: Schedule, current: Parameters, candidate: Candidate | None, chunk: Chunk) -> Summary:
-    """The steps for the planner, the policy that took them, and their gain samples if a test is on."""
-    steps, samples = flatten(chunk), None
-    if candidate:
+@dataclass
+class Testing:
+    episodes: int = 0  # to gather before the next look at whether the test is futile
+
+
+@dataclass
+class Idle:
+    episodes: int  # to let pass, only counted
+    then: int  # those of the planning that follows
+
+
+PHASES = {kind.__name__: kind for kind in (Planning, Testing, Idle)}
+
+
+class Summary(NamedTuple):
+    size: int
+    for_proposer: tuple[Episodes, Parameters] | None = None  # the episodes, and the policy that ran them
+    evidence: Evidence | None = None
+
+
+def summarize(
+    distribution: Distribution, ranges: Ranges, current: Parameters, proposal: Proposal | None, chunk: Chunk
+) -> Summary:
+    episodes, evidence = flatten(chunk), None
+    if proposal and proposal.loss_bound:
         with blas.one_thread():
-            moved = ratios(current, candidate.parameters, steps.features, steps.choices)
-            payments = schedule.payments(steps, candidate.value(steps))
-        samples = gain_samples(moved, payments, steps.lengths, candidate.floor)
-    return steps._replace(features=steps.features.astype(np.float32)), current, samples
+            move = distribution.move(current, proposal.parameters, episodes)
+            values = proposal.value(episodes) if proposal.value else None
+        ratios = distribution.ratios(move, episodes.choices)
+        evidence = reweighted(ranges, episodes, ratios, proposal.loss_bound, values)
+    compact = episodes._replace(features=episodes.features.astype(np.float32))
+    return Summary(len(chunk.lengths), (compact, current), evidence)
 
 
-def count_only(chunk: Chunk) -> int:
-    return len(chunk.lengths)
+def count_only(chunk: Chunk) -> Summary:
+    return Summary(len(chunk.lengths))
 
 
 class Betting(MetaOptimizer):
-    """With probability 1 - delta, no update of the whole run lowers the return by more than ``tolerance``.
-
-    docs/guarantee.md has the proof. It rests on three things here: a candidate is fixed before any of its
-    samples is seen; every sample that arrives is bet on, in order; and a dropped test counts as abandoned.
-    """
+    """With probability 1 - delta, no update of the whole run lowers the return by more than ``tolerance``."""
 
     # The audit swaps these.
-    make_planner: Callable[[Problem, Schedule, float], Planner] = Planner
-    make_test: Callable[..., Wealth] = Wealth
+    make_proposer: Callable[[Problem, Ranges, float], Proposer] = Planner
+    wealth_class: type[Wealth] = Wealth
+    _proposer: Proposer
+    _phase: Planning | Testing | Idle
 
     def __init__(self, problem: Problem, tolerance: float = 0.0, max_batch_size: int = 20_000) -> None:
         super().__init__(problem)
@@ -61,68 +90,54 @@ class Betting(MetaOptimizer):
             raise ValueError(
                 f"tolerance is the loss allowed to one update: give 0 or more, not {tolerance!r}."
             )
-        self._most = checks.count("max_batch_size", max_batch_size)
+        self._max_batch_size = checks.count("max_batch_size", max_batch_size)
         self.stops_by_itself = self._tolerance == 0
-        self._schedule = Schedule(problem)
-        self._candidate: Candidate | None = None
+        self._ranges = Ranges.of(problem)
         self._current: Parameters | None = None
-        self.forget()
+        self._start_afresh()
 
     def request(self, parameters: Parameters) -> Request:
         if self._current is None or not parameters.same_as(self._current):
-            self.interrupt()
-            self._planner.on_new_policy()
-            self._current, self._fruitless, self._owed, self._idle = parameters, 0, 0, 0
-        if self._candidate and not self._owed and self._is_futile():
-            self._planner.on_futile_test()
-            self.interrupt()
-        if not (self._candidate or self._owed):
-            self._plan(parameters)
-        if self._candidate:
-            self._owed = self._owed or self._next_look()
+            self.abandon("the weights were set")
+            self._proposer.on_new_policy()
+            self._current, self._since_update, self._phase = parameters, 0, Planning()
+        if self._phase.episodes <= 0:
+            self._phase = self._next_phase(parameters)
         exhausted = None
         if self._is_exhausted():
-            exhausted = f"no further gain can be certified within {self._most:,} episodes"
-        if self._idle > 0:
-            return Request(self._idle, count_only, exhausted)
-        return Request(self._owed, partial(summarize, self._schedule, parameters, self._candidate), exhausted)
+            exhausted = f"no further gain can be certified within {self._max_batch_size:,} episodes"
+        reduce = partial(summarize, self.problem.distribution, self._ranges, parameters, self._gate.candidate)
+        return Request(self._phase.episodes, count_only if type(self._phase) is Idle else reduce, exhausted)
 
-    def observe(self, summary: Summary | int) -> None:
-        if isinstance(summary, int):
-            self._idle -= summary
-            self._fruitless += summary
-            return
-        steps, policy, samples = summary
-        if self._candidate:
-            assert samples is not None
-            self._test.bet(samples + self._tolerance, self._candidate.floor)
-        self._planner.add(steps, policy)
-        self._fruitless += len(steps.lengths)
-        self._owed = max(self._owed - len(steps.lengths), 0)
+    def observe(self, summary: Summary) -> None:
+        if summary.evidence and self._gate.candidate:  # a wider observed range may have ended the test
+            self._gate.observe(summary.evidence)
+        if summary.for_proposer:
+            self._proposer.add(*summary.for_proposer)
+        self._since_update += summary.size
+        self._phase.episodes -= summary.size
 
     def decide(self, parameters: Parameters) -> Update | None:
-        candidate = self._candidate
-        if not (candidate and self._test.rejects_at(self._level)):
+        wealth, proposal = self._gate.claims.get(GAIN), self._gate.accept()
+        if not (wealth and proposal):
             return None
-        self._candidate, self._owed, self._fruitless = None, 0, 0
-        change = (candidate.parameters.theta - parameters.theta).ravel()
-        if parameters.std is not None:
-            change = np.append(change, np.log(candidate.parameters.std / parameters.std))
-        size, gain = float(np.linalg.norm(change)), self._test.mean - self._tolerance
-        return Update(candidate.parameters, self._test.count, size, gain, candidate.coordinate)
+        self._phase, self._since_update = Planning(), 0
+        new = proposal.parameters
+        change = np.append(new.theta - parameters.theta, np.log(new.units / parameters.units))
+        gain = wealth.totals.item() / wealth.count
+        return Update(new, wealth.count, float(np.linalg.norm(change)), gain, proposal.coordinate)
+
+    def abandon(self, reason: str) -> None:
+        if type(self._phase) is Testing:
+            self._phase = Planning()
+        self._gate.abandon(reason)
 
     def interrupt(self) -> None:
-        if self._candidate:
-            self.abandoned += 1
-            self._candidate, self._owed = None, 0
+        self.abandon("it was interrupted")
 
     def forget(self) -> None:
-        self.interrupt()
-        self._planner = self.make_planner(self.problem, self._schedule, self._tolerance)
-        self._planned = math.inf  # the episodes that the next update should take
-        self._fruitless = 0  # episodes since the last update
-        self._owed = 0  # episodes still to come before the next look at the test or the plan
-        self._idle = 0  # episodes to let pass before those
+        self.abandon("the task changed")
+        self._start_afresh()
 
     def guarantee(self) -> Guarantee:
         problem = self.problem
@@ -132,69 +147,86 @@ class Betting(MetaOptimizer):
         )
 
     def status(self) -> Status:
-        evidence = min(self._test.peak / self._threshold, 1.0) if self._candidate else 0.0
-        return Status(evidence, self._level, self._planned)
+        return Status(self._gate.progress, self._gate.level, self._forecast)
 
     def state(self) -> dict[str, Any]:
+        proposal = self._gate.candidate
         return {
-            "abandoned": self.abandoned,
             "current": self._current and self._current._asdict(),
-            "candidate": self._candidate and self._candidate.state(),
-            "test": self._candidate and asdict(self._test),
-            "planner": self._planner.state(),
-            "counts": (self._planned, self._fruitless, self._owed, self._idle),
+            "test": proposal and {"proposal": proposal.state(), "wealth": asdict(self._gate.claims[GAIN])},
+            "proposer": self._proposer.state(),
+            "phase": {"name": type(self._phase).__name__, "fields": asdict(self._phase)},
+            "forecast": self._forecast,
+            "since_update": self._since_update,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.abandoned = state["abandoned"]
         self._current = state["current"] and Parameters(**state["current"])
-        self._candidate = state["candidate"] and Candidate.restored(state["candidate"])
-        if self._candidate:
-            self._test = self.make_test(**state["test"])
-        self._planner.restore(state["planner"])
-        self._planned, self._fruitless, self._owed, self._idle = state["counts"]
+        if test := state["test"]:
+            self._gate.open(Proposal.restored(test["proposal"]), {GAIN: self.wealth_class(**test["wealth"])})
+        self._proposer.restore(state["proposer"])
+        self._phase = PHASES[state["phase"]["name"]](**state["phase"]["fields"])
+        self._forecast, self._since_update = state["forecast"], state["since_update"]
 
     def inherit(self, previous: MetaOptimizer) -> None:
-        self.restore(previous.state())
-        self._idle = 0  # the new settings may put a step within reach
+        assert isinstance(previous, Betting)
+        self._current, self._proposer = previous._current, previous._proposer
+        self._proposer.pose(self.problem, self._ranges, self._tolerance)
+        self._forecast, self._since_update = previous._forecast, previous._since_update
+        # The new settings may put a step within reach, so an idle spell ends.
+        self._phase = Planning() if type(previous._phase) is Idle else previous._phase
+        if previous._gate.candidate:
+            self._gate.open(previous._gate.candidate, previous._gate.claims)
 
-    @property
-    def _level(self) -> float:
-        return level(self.problem.delta, self.abandoned)
+    @cached_property
+    def _gate(self) -> Gate[Proposal]:
+        return Gate(self.ledger, self._ranges, self.problem.delta)
 
-    @property
-    def _threshold(self) -> float:
-        return -math.log(self._level)
+    def _start_afresh(self) -> None:
+        self._proposer = self.make_proposer(self.problem, self._ranges, self._tolerance)
+        self._phase = Planning()
+        self._forecast = math.inf  # the episodes that the next update should take
+        self._since_update = 0  # episodes
 
-    def _plan(self, parameters: Parameters) -> None:
-        with blas.one_thread():
-            candidate, self._planned, self._owed = self._planner.plan(parameters, self._threshold, self._most)
-        if candidate:
-            self._test = self.make_test(candidate.growth * candidate.confidence)
-        elif self._fruitless >= _LONG_DROUGHT * self._most:
-            # Only a budget keeps the run going, and there is little left to learn: look ever more seldom.
-            self._idle = self._fruitless // 2
-        self._candidate = candidate
+    def _next_phase(self, parameters: Parameters) -> Planning | Testing | Idle:
+        if isinstance(self._phase, Idle):
+            return Planning(self._phase.then)
+        if self._gate.candidate and self._is_futile():
+            self._proposer.on_futile_test()
+            self._gate.abandon("it looked futile")
+        if not self._gate.candidate:
+            with blas.one_thread():
+                plan = self._proposer.plan(parameters, -math.log(self._gate.level), self._max_batch_size)
+            self._forecast = plan.test_episodes
+            if not plan.proposal:
+                # In a long drought only a budget keeps the run going, so plan ever more seldom.
+                is_drought = self._since_update >= _LONG_DROUGHT * self._max_batch_size
+                more = plan.more_episodes
+                return Idle(self._since_update // 2, more) if is_drought else Planning(more)
+            self._open(plan.proposal)
+        # Requests shrink as the evidence nears its threshold, so that few episodes overshoot it.
+        wanted = max(min(self._episodes_left(), self._forecast) / 3, self._forecast / 30, _LEAST_REQUEST)
+        return Testing(max(math.ceil(min(wanted, self._max_batch_size - self._gate.claims[GAIN].count)), 1))
+
+    def _open(self, proposal: Proposal) -> None:
+        loss_bound = proposal.loss_bound or _USUAL_LOSS_BOUND * self._ranges.span
+        hint = None if proposal.growth is None else proposal.growth * proposal.confidence
+        wealth = self.wealth_class.start(loss_bound, tolerance=self._tolerance, hint=hint)
+        self._gate.open(proposal._replace(loss_bound=loss_bound), {GAIN: wealth})
 
     def _episodes_left(self) -> float:
-        assert self._candidate
-        growth = self._test.scores.max() / (self._candidate.confidence + self._test.count)
-        return (self._threshold - self._test.log_wealth) / growth if growth > 0 else math.inf
+        assert self._gate.candidate
+        wealth = self._gate.claims[GAIN]
+        growth = wealth.scores.max() / (self._gate.candidate.confidence + wealth.count)
+        return (-math.log(self._gate.level) - wealth.log_wealths.item()) / growth if growth > 0 else math.inf
 
     def _is_exhausted(self) -> bool:
-        if self._candidate and self._test.count:
+        if self._gate.candidate and self._gate.claims[GAIN].count:
             return False
-        is_in_sight = self._candidate or self._planned < self._most / 2
-        return self._fruitless >= self._most * (_LONG_DROUGHT if is_in_sight else 1)
+        is_in_sight = self._gate.candidate or self._forecast < self._max_batch_size / 2
+        return self._since_update >= self._max_batch_size * (_LONG_DROUGHT if is_in_sight else 1)
 
     def _is_futile(self) -> bool:
-        count = self._test.count
-        is_behind = (
-            count >= max(self._planned / 4, _GRACE) and self._episodes_left() > _PATIENCE * self._planned
-        )
-        return is_behind or count >= self._most
-
-    def _next_look(self) -> int:
-        """Requests shrink as the evidence nears its threshold, so that few episodes overshoot it."""
-        wanted = max(min(self._episodes_left(), self._planned) / 3, self._planned / 30, _LEAST_REQUEST)
-        return max(min(math.ceil(wanted), self._most - self._test.count), 1)
+        count, forecast = self._gate.claims[GAIN].count, self._forecast
+        is_behind = count >= max(forecast / 4, _GRACE) and self._episodes_left() > _PATIENCE * forecast
+        return is_behind or count >= self._max_batch_size

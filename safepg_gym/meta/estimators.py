@@ -7,10 +7,10 @@ REINFORCE is G(PO)MDP with the whole return paid at the last step.
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
-from safepg_gym.meta.protocol import Chunk, Parameters
-from safepg_gym.meta.ratios import log_softmax
+from safepg_gym.core.distributions import Distribution, Parameters
+from safepg_gym.core.episodes import Chunk
+from safepg_gym.kernels import kernel
 
 ESTIMATORS = ("gpomdp", "reinforce")
 MEAN, SQUARES, LOWEST, HIGHEST = range(4)
@@ -23,15 +23,16 @@ class GradientSums(NamedTuple):
 
 
 def gradient_sums(
-    parameters: Parameters, discounts: np.ndarray, baseline: np.ndarray, stepwise: bool, chunk: Chunk
+    distribution: Distribution,
+    parameters: Parameters,
+    discounts: np.ndarray,
+    baseline: np.ndarray,
+    stepwise: bool,
+    chunk: Chunk,
 ) -> GradientSums:
     """Reduce a chunk. ``baseline`` is (horizon, outputs, features); ``stepwise`` selects G(PO)MDP."""
-    features, choices, rewards, lengths = chunk
-    std = parameters.std
-    if std is None:
-        logits = (parameters.theta @ features).transpose(0, 2, 1)
-        chances = np.exp(log_softmax(logits.reshape(-1, len(parameters.theta)))).reshape(logits.shape)
-        choices, std = choices - chances.transpose(0, 2, 1), np.ones(len(parameters.theta))
+    features, rewards, lengths = chunk.features, chunk.rewards, chunk.lengths
+    choices, std = distribution.chunk_scores(parameters, chunk), parameters.units
     if not stepwise:
         returns = discounts[: len(rewards)] @ rewards
         rewards, discounts = np.zeros_like(rewards), np.ones_like(discounts)
@@ -47,7 +48,7 @@ def merge(first: GradientSums, second: GradientSums) -> GradientSums:
     return GradientSums(first.episodes + second.episodes, second.moments, second.baseline_sums)
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def best_baseline(
     sums: np.ndarray, discounts: np.ndarray, low: float, high: float, stepwise: bool
 ) -> np.ndarray:
@@ -67,7 +68,7 @@ def best_baseline(
     return baseline
 
 
-@njit(cache=True, nogil=True, fastmath=True)
+@kernel(fastmath=True)
 def _reduce(
     features: np.ndarray,
     choices: np.ndarray,
@@ -116,7 +117,7 @@ def _reduce(
             moments[HIGHEST, output, feature] = highest
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _merge_into(
     count: int,
     moments: np.ndarray,

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from safepg_gym import checks
+from safepg_gym.certify.guarantee import OBSERVED_RANGE, Guarantee
 from safepg_gym.meta import bounds
 from safepg_gym.meta.batches import BatchMethod, moved, require_plain_steps
 from safepg_gym.meta.bounds import Radius
 from safepg_gym.meta.estimators import HIGHEST, LOWEST, MEAN, SQUARES, GradientSums
-from safepg_gym.meta.guarantee import OBSERVED_RANGE, Guarantee
 from safepg_gym.meta.protocol import MetaOptimizer, Parameters, Problem, Request, Status, Update
 
 # The exact setting stops once a step promises less than this share of the return's range.
@@ -45,16 +45,16 @@ class SafeStep:
 
     def adopt(self, parameters: Parameters) -> None:
         """Compute the constants for this policy's std."""
-        if parameters.std is self._std or parameters.std is None:
+        if parameters.units is self._std:
             return
-        self._std, bound = parameters.std, self._problem.feature_bound
+        self._std, bound = parameters.units, self._problem.feature_bound
         arguments = [
             (self.reward_span, bound, width, std, self._problem.gamma)
-            for width, std in zip(self._widths, parameters.std.tolist(), strict=True)
+            for width, std in zip(self._widths, self._std.tolist(), strict=True)
         ]
         self.penalties = [bounds.penalty(*each) for each in arguments]
         self.ranges = [bounds.sample_range(*each) for each in arguments]
-        self.variance_units = ((self.reward_span * bound / parameters.std) ** 2).tolist()
+        self.variance_units = ((self.reward_span * bound / self._std) ** 2).tolist()
         self._roots = np.sqrt(self.penalties)[:, None]
 
     def leader(self, gradient: np.ndarray) -> int:
@@ -190,14 +190,18 @@ class AdaptiveBatch(BatchMethod):
         )
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"baseline_for": (self._stepwise, self.problem.reward_range)}
+        return super().state() | {"baseline_for": self._baseline_for}
+
+    @property
+    def _baseline_for(self) -> dict[str, Any]:
+        return {"stepwise": self._stepwise, "reward_range": self.problem.reward_range}
 
     def restore(self, state: dict[str, Any]) -> None:
         """The state may come from other settings."""
         super().restore(state)
         self._size = min(max(self._size, self._first_size), self._most)
         # The variance bounds hold only for a baseline of this estimator, within this range.
-        if state.get("baseline_for") != (self._stepwise, self.problem.reward_range):
+        if state["baseline_for"] != self._baseline_for:
             self._baseline = self._sums = None
 
     def guarantee(self) -> Guarantee:

@@ -1,61 +1,16 @@
 """What a meta-optimizer is, and the records that it exchanges with the learning loop."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from safepg_gym.meta.guarantee import Guarantee
-
-
-class Parameters(NamedTuple):
-    """All that learning may change in a policy."""
-
-    theta: np.ndarray  # (outputs, features)
-    std: np.ndarray | None  # (outputs,) for a Gaussian, None for a softmax
-
-    def same_as(self, other: "Parameters") -> bool:
-        if self.theta.tobytes() != other.theta.tobytes():
-            return False
-        return self.std is None or other.std is None or self.std.tobytes() == other.std.tobytes()
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(np.vdot(self.theta, self.theta))
-
-
-class Chunk(NamedTuple):
-    """Whole episodes of one policy, in the order in which they began; zeros follow an episode's end.
-
-    A choice is what the policy drew: for a Gaussian the unclipped action's distance from the mean,
-    in standard deviations; for a softmax the action, one-hot.
-    """
-
-    features: np.ndarray  # (steps, features, episodes)
-    choices: np.ndarray  # (steps, outputs, episodes)
-    rewards: np.ndarray  # (steps, episodes)
-    lengths: np.ndarray  # (episodes,)
-
-
-@dataclass(frozen=True)
-class Problem:
-    """What a meta-optimizer may know of the task and of the policy's form."""
-
-    gamma: float
-    horizon: int
-    delta: float
-    reward_range: tuple[float, float] | None  # widened to contain 0
-    return_range: tuple[float, float] | None  # of the discounted return
-    range_is_observed: bool = False
-    update: str = "coordinate"
-    learn_std: bool = False
-    n_inputs: int = 1  # the leading features, from which the others are computed
-    feature_bound: float = np.inf
-    action_widths: tuple[float, ...] | None = None  # None for discrete actions
-    true_gradient: Callable[..., np.ndarray] | None = field(default=None, compare=False)  # of theta, std
+from safepg_gym.certify.guarantee import Guarantee
+from safepg_gym.certify.ledger import Ledger
+from safepg_gym.core.distributions import Parameters
+from safepg_gym.core.episodes import Chunk
+from safepg_gym.core.problem import Problem
 
 
 def whole_chunk(chunk: Chunk) -> Chunk:
@@ -99,11 +54,20 @@ class MetaOptimizer(ABC):
     needs_bounded_features = False
     #: The compiled simulator works in this. Other collectors give float64.
     precision: type[np.floating] = np.float64
-    #: How many tests it has dropped, over the whole run.
-    abandoned = 0
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
+        self.ledger = Ledger()  # the loop puts the run's own in its place
+
+    @property
+    def abandoned(self) -> int:
+        """How many tests the run has dropped. Adding to it enters more in the ledger."""
+        return len(self.ledger.of("abandoned"))
+
+    @abandoned.setter
+    def abandoned(self, total: int) -> None:
+        for _ in range(total - self.abandoned):
+            self.ledger.record("abandoned", reason="the meta-optimizer dropped it")
 
     @abstractmethod
     def request(self, parameters: Parameters) -> Request:
@@ -121,6 +85,10 @@ class MetaOptimizer(ABC):
     def interrupt(self) -> None:
         """Drop the evidence for the next update: an episode was thrown away, or the weights were set."""
 
+    def abandon(self, reason: str) -> None:
+        """How the loop calls ``interrupt``. Override it to give the ledger the reason."""
+        self.interrupt()
+
     def forget(self) -> None:
         """Drop all that was learnt of the task, which has changed."""
         self.interrupt()
@@ -133,12 +101,11 @@ class MetaOptimizer(ABC):
 
     def state(self) -> dict[str, Any]:
         """What ``save`` keeps. Plain values and arrays stay readable when classes change."""
-        return {name: value for name, value in vars(self).items() if name != "problem"}
+        return {name: value for name, value in vars(self).items() if name not in ("problem", "ledger")}
 
     def restore(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
     def inherit(self, previous: "MetaOptimizer") -> None:
-        """Take over from one that was built for other settings. By default only its abandoned tests carry."""
-        previous.interrupt()
-        self.abandoned = previous.abandoned
+        """Take over from one that was built for other settings. By default nothing carries over."""
+        previous.abandon("a setting changed")

@@ -24,6 +24,11 @@ def lookup(meta_optimizer: str | type[MetaOptimizer]) -> type[MetaOptimizer]:
     return META_OPTIMIZERS[checks.choice("meta_optimizer", meta_optimizer, META_OPTIMIZERS)]
 
 
+def name(meta_optimizer: str | type[MetaOptimizer]) -> str | type[MetaOptimizer]:
+    """Its name if it has one, so that files need not name our classes."""
+    return next((name for name, kind in META_OPTIMIZERS.items() if kind is meta_optimizer), meta_optimizer)
+
+
 def build(
     meta_optimizer: str | type[MetaOptimizer], problem: Problem, options: dict[str, Any]
 ) -> MetaOptimizer:

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
+from safepg_gym.certify.ranges import Extremes
+from safepg_gym.facts.drivers import Driver
+from safepg_gym.kernels import kernel
 from safepg_gym.meta.protocol import Chunk, Parameters, Problem
-from safepg_gym.rollouts.head import Head
+from safepg_gym.policies.head import Head
 
 # A chunk of this many numbers fits a core's cache.
 _CHUNK_NUMBERS = 2**18
@@ -46,10 +48,8 @@ class Tally(NamedTuple):
     lengths: np.ndarray
     timesteps: int
     discounted_total: float
-    lowest_reward: float
-    highest_reward: float
+    extremes: Extremes
     returns: np.ndarray  # undiscounted, of the last few episodes
-    discounted_returns: np.ndarray  # of the same
     largest_feature: float  # 0 unless it was measured
 
 
@@ -60,11 +60,18 @@ class Reducer(NamedTuple):
     measures_features: bool
 
     def __call__(self, chunk: Chunk) -> tuple[Tally, Any]:
-        figures = _tally(chunk.rewards, chunk.lengths, self.gamma, self.returns_wanted)
-        if not math.isfinite(figures[1]):
-            raise ValueError("The env gave a reward that is NaN or infinite. Make its rewards finite.")
+        timesteps, total, rewards, discounted, returns = _tally(
+            chunk.rewards, chunk.lengths, self.gamma, self.returns_wanted
+        )
+        require_finite(total)
         largest = float(np.abs(chunk.features).max()) if self.measures_features else 0.0
-        return Tally(chunk.lengths, *figures, largest), self.summarize(chunk)
+        tally = Tally(chunk.lengths, timesteps, total, Extremes(rewards, discounted), returns, largest)
+        return tally, self.summarize(chunk)
+
+
+def require_finite(total: float) -> None:
+    if not math.isfinite(total):
+        raise ValueError("The env gave a reward that is NaN or infinite. Make its rewards finite.")
 
 
 class Collector(ABC):
@@ -72,6 +79,9 @@ class Collector(ABC):
 
     Which episodes it hands over, and in what order, must never depend on how they turned out.
     """
+
+    #: Steps the same env, for replays; None for the built-in simulator.
+    driver: Driver | None = None
 
     def __init__(self, head: Head, problem: Problem, meter: Meter, seed: np.random.SeedSequence) -> None:
         self.head, self.horizon, self.meter, self.seed = head, problem.horizon, meter, seed
@@ -94,6 +104,9 @@ class Collector(ABC):
     #: Whether features are within their bound by construction.
     keeps_feature_bound = False
 
+    def drop_episodes(self) -> None:  # noqa: B027
+        """Let go of those under way: someone else has stepped the env."""
+
     def close(self) -> None:  # noqa: B027
         """Release threads and workers."""
 
@@ -104,25 +117,26 @@ class Collector(ABC):
             yield tally, summary
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+@kernel(fastmath={"reassoc", "contract"})
 def _tally(
     rewards: np.ndarray, lengths: np.ndarray, gamma: float, returns_wanted: int
-) -> tuple[int, float, float, float, np.ndarray, np.ndarray]:
+) -> tuple[int, float, tuple[float, float], tuple[float, float], np.ndarray]:
     first = max(len(lengths) - returns_wanted, 0)
-    returns, discounted = np.zeros(len(lengths) - first), np.zeros(len(lengths) - first)
+    returns, discounted = np.zeros(len(lengths) - first), np.zeros(len(lengths))
     # A column's extremes vectorise, where those of the whole array would not.
     lows, highs = np.zeros_like(rewards[0]), np.zeros_like(rewards[0])
-    total, discount = 0.0, 1.0
+    discount = 1.0
     for t in range(len(rewards)):
-        paid, last = rewards.dtype.type(0), rewards[t, first:]
         for n in range(len(lengths)):
             reward = rewards[t, n]
-            paid, lows[n], highs[n] = paid + reward, min(lows[n], reward), max(highs[n], reward)
-        for n in range(len(last)):
-            returns[n] += last[n]
-            discounted[n] += discount * last[n]
-        total, discount = total + discount * paid, discount * gamma
-    timesteps, lowest, highest = 0, lows[0], highs[0]
+            lows[n], highs[n] = min(lows[n], reward), max(highs[n], reward)
+            discounted[n] += discount * reward
+        for n in range(len(returns)):
+            returns[n] += rewards[t, first + n]
+        discount *= gamma
+    timesteps, total, lowest, highest, worst, best = 0, 0.0, lows[0], highs[0], discounted[0], discounted[0]
     for n in range(len(lengths)):
-        timesteps, lowest, highest = timesteps + lengths[n], min(lowest, lows[n]), max(highest, highs[n])
-    return timesteps, total, lowest, highest, returns, discounted
+        timesteps, total = timesteps + lengths[n], total + discounted[n]
+        lowest, highest = min(lowest, lows[n]), max(highest, highs[n])
+        worst, best = min(worst, discounted[n]), max(best, discounted[n])
+    return timesteps, total, (lowest, highest), (worst, best), returns

@@ -8,13 +8,13 @@ from itertools import starmap
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from safepg_gym import blas
 from safepg_gym.envs.dynamics import Plant, advance
+from safepg_gym.kernels import kernel
 from safepg_gym.meta.protocol import Chunk, Parameters, Problem
+from safepg_gym.policies.head import BoxHead, sample_gaussian
 from safepg_gym.rollouts.collector import Collector, Meter, Reducer, Tally
-from safepg_gym.rollouts.head import Head, sample_gaussian
 from safepg_gym.rollouts.noise import draw
 
 # Below this many features in a request, handing work to threads costs more than it saves.
@@ -25,10 +25,11 @@ class CompiledCollector(Collector):
     """Each chunk has its own stretch of the random sequence, so it makes no difference who runs it."""
 
     keeps_feature_bound = True
+    head: BoxHead
 
     def __init__(
         self,
-        head: Head,
+        head: BoxHead,
         problem: Problem,
         meter: Meter,
         seed: np.random.SeedSequence,
@@ -77,21 +78,20 @@ class CompiledCollector(Collector):
 
 
 def simulate(
-    plant: Plant, head: Head, parameters: Parameters, starts: np.ndarray, noise: np.ndarray
+    plant: Plant, head: BoxHead, parameters: Parameters, starts: np.ndarray, noise: np.ndarray
 ) -> Chunk:
     """Episodes for given randomness, in the precision of ``plant``.
 
     ``starts`` is uniform on [0, 1), (states, episodes). ``noise`` is standard normal, (steps, rows,
     episodes): a row for each action, then one for each state if the plant has process noise.
     """
-    theta, std = parameters
-    assert std is not None
+    theta, std = parameters.theta, parameters.units
     choices = noise[:, : len(theta)].astype(plant.A.dtype, order="C", copy=False)
     features, rewards, lengths = _simulate(plant, theta, std, head.centre, starts, choices, noise)
     return Chunk(features, choices, rewards, lengths)
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _simulate(
     plant: Plant,
     theta: np.ndarray,

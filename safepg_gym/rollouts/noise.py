@@ -8,7 +8,8 @@ one long sequence, so any thread can draw any stretch of it.
 import math
 
 import numpy as np
-from numba import njit
+
+from safepg_gym.kernels import kernel
 
 # Taylor coefficients in x², highest first and enough for float32: of atanh(x)/x, sin(x)/x and cos(x).
 _ATANH = tuple(np.float32(1 / (2 * k + 1)) for k in reversed(range(5)))
@@ -18,7 +19,7 @@ _HALF, _ONE, _TWO = np.float32(0.5), np.float32(1), np.float32(2)
 _ROOT_HALF_PATTERN = np.float32(math.sqrt(0.5)).view(np.int32)
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def draw(position: int, states: int, steps: int, rows: int, episodes: int) -> tuple[np.ndarray, np.ndarray]:
     """Uniform starts, (states, episodes), and standard normal float32 noise, (steps, rows, episodes).
 
@@ -37,7 +38,7 @@ def draw(position: int, states: int, steps: int, rows: int, episodes: int) -> tu
     return starts.reshape(states, episodes), pairs.ravel()[:size].reshape(steps, rows, episodes)
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def bits_at(position: int) -> np.uint64:
     bits = np.uint64(position) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -45,7 +46,7 @@ def bits_at(position: int) -> np.uint64:
     return bits ^ bits >> np.uint64(31)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def box_muller(pairs: np.ndarray) -> None:
     """Turn each column, a uniform in (0, 1] above half an angle in ±π/2, into two normals."""
     for i in range(pairs.shape[1]):
@@ -54,7 +55,7 @@ def box_muller(pairs: np.ndarray) -> None:
         pairs[0, i], pairs[1, i] = radius * (cosine - sine) * (cosine + sine), radius * _TWO * sine * cosine
 
 
-@njit(cache=True, nogil=True, error_model="numpy", forceinline=True)
+@kernel(error_model="numpy", forceinline=True)
 def _log(value: np.float32) -> np.float32:
     # Split off a power of 2, leaving a factor within √2 of 1, where the series is short.
     pattern = np.float32(value).view(np.int32)
@@ -64,7 +65,7 @@ def _log(value: np.float32) -> np.float32:
     return _TWO * x * _polynomial(_ATANH, x * x) + np.float32(power) * np.float32(math.log(2))
 
 
-@njit(cache=True, nogil=True, fastmath={"contract"})
+@kernel(fastmath={"contract"})
 def _polynomial(coefficients: tuple[np.float32, ...], x: np.float32) -> np.float32:
     total = coefficients[0]
     for coefficient in coefficients[1:]:

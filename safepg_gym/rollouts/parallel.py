@@ -8,16 +8,23 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from joblib import Parallel, delayed
 
+from safepg_gym import seeding
+from safepg_gym.facts.drivers import OneEnvDriver
 from safepg_gym.meta.protocol import Parameters, Problem
-from safepg_gym.rollouts import seeding
+from safepg_gym.policies.head import Head
 from safepg_gym.rollouts.collector import Meter, Reducer, Tally
-from safepg_gym.rollouts.drivers import VectorEnvDriver
-from safepg_gym.rollouts.head import Head
 from safepg_gym.rollouts.stepping import SeededChunkCollector, restart
 from safepg_gym.rollouts.stream import EpisodeStream, Hooks
+
+
+class _CopyDriver(OneEnvDriver):
+    """Each reset goes on in a copy with its generators seeded anew, as in a worker. All else carries over."""
+
+    def reset(self, seed: int | None) -> Any:
+        self.env = seeding.unpack(seeding.pack(self.env), np.random.SeedSequence(seed))
+        return super().reset(seed)
 
 
 class ParallelCollector(SeededChunkCollector):
@@ -40,7 +47,7 @@ class ParallelCollector(SeededChunkCollector):
                 f"n_jobs sends copies of the env to workers, but it cannot be pickled ({error}). "
                 "Make it picklable, or use a SubprocVecEnv without n_jobs."
             ) from error
-        self._exit = ExitStack()
+        self.driver, self._exit = _CopyDriver(env), ExitStack()
         self._parallel = self._exit.enter_context(Parallel(n_jobs, return_as="generator", batch_size=1))
 
     def collect(self, parameters: Parameters, episodes: int, reduce: Reducer) -> Iterator[tuple[Tally, Any]]:
@@ -57,10 +64,8 @@ def run_chunk(packed_env: bytes, job: bytes, episodes: int, seed_state: dict[str
     head, parameters, horizon, reduce = pickle.loads(job)
     seed = np.random.SeedSequence(**seed_state)
     env = seeding.unpack(packed_env, np.random.SeedSequence(seed.generate_state(12)[8:]))
-    driver = VectorEnvDriver(SyncVectorEnv([lambda: env], copy=False, autoreset_mode=AutoresetMode.SAME_STEP))
-    stream = EpisodeStream(driver, head, horizon, Meter(), Hooks())
+    stream = EpisodeStream(OneEnvDriver(env), head, horizon, Meter(), Hooks())
     restart(stream, parameters, seed)
     chunk = stream.take(episodes)
     assert chunk is not None  # there is no budget here
-    # Rounded as DummyVecEnv rounds them, so that a run is the same with and without workers.
-    return reduce(chunk._replace(rewards=chunk.rewards.astype(np.float32).astype(float)))
+    return reduce(chunk)

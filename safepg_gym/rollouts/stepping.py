@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from safepg_gym.facts.drivers import Driver, VectorEnvDriver
 from safepg_gym.meta.protocol import Parameters, Problem
+from safepg_gym.policies.head import Head
 from safepg_gym.rollouts.collector import Collector, Meter, Reducer, Tally
-from safepg_gym.rollouts.drivers import Driver, VectorEnvDriver
-from safepg_gym.rollouts.head import Head
-from safepg_gym.rollouts.seeding import seed_globals
 from safepg_gym.rollouts.stream import EpisodeStream, Hooks
+from safepg_gym.seeding import seed_globals
 
 # About this many steps make a seeded chunk: enough to hide its overhead, few enough to share out.
 SEEDED_CHUNK_STEPS = 600
@@ -53,7 +53,7 @@ class SingleEnvCollector(SeededChunkCollector):
         hooks: Hooks,
     ) -> None:
         super().__init__(head, problem, meter, seed)
-        self._stream = EpisodeStream(driver, head, self.horizon, meter, hooks)
+        self.driver, self._stream = driver, EpisodeStream(driver, head, self.horizon, meter, hooks)
 
     def collect(self, parameters: Parameters, episodes: int, reduce: Reducer) -> Iterator[tuple[Tally, Any]]:
         def run() -> Iterator[tuple[Tally, Any]]:
@@ -78,7 +78,7 @@ class ManyEnvCollector(Collector):
         hooks: Hooks,
     ) -> None:
         super().__init__(head, problem, meter, seed)
-        self._stream = EpisodeStream(driver, head, self.horizon, meter, hooks)
+        self.driver, self._stream = driver, EpisodeStream(driver, head, self.horizon, meter, hooks)
         self._parameters: Parameters | None = None
 
     def collect(self, parameters: Parameters, episodes: int, reduce: Reducer) -> Iterator[tuple[Tally, Any]]:
@@ -88,6 +88,10 @@ class ManyEnvCollector(Collector):
         while episodes and (chunk := self._stream.take(min(episodes, self.chunk_size))):
             episodes -= len(chunk.lengths)
             yield reduce(chunk)
+
+    def drop_episodes(self) -> None:
+        self._parameters = None
+        self._stream.clear()
 
     @property
     def has_episodes_under_way(self) -> bool:

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
+from safepg_gym.facts.drivers import Driver, env_seed
+from safepg_gym.kernels import kernel
 from safepg_gym.meta.protocol import Chunk, Parameters
+from safepg_gym.policies.head import FORBIDDEN, Head, Memory
 from safepg_gym.rollouts.collector import Meter
-from safepg_gym.rollouts.drivers import Driver
-from safepg_gym.rollouts.head import Head
 
 # Noise is drawn for this many steps at a time.
 _NOISE_STEPS = 64
@@ -42,7 +42,7 @@ class EpisodeStream:
     def __init__(self, driver: Driver, head: Head, horizon: int, meter: Meter, hooks: Hooks) -> None:
         self._driver, self._head, self._horizon = driver, head, horizon
         self._meter, self._hooks = meter, hooks
-        widths = (head.features.size, head.n_outputs, 1)
+        widths = (head.features.size, head.n_outputs, 1, head.n_outputs * head.has_masks)
         self._tape = [np.ones((_NOISE_STEPS, width, driver.num_envs)) for width in widths]
         self._running: deque[_Episode] = deque()  # from the oldest unfinished one on
         self._finished: deque[_Episode] = deque()
@@ -50,13 +50,16 @@ class EpisodeStream:
     def restart(self, parameters: Parameters, seed: np.random.SeedSequence) -> None:
         """Drop all episodes, and go on with another policy or seed."""
         self._parameters = parameters
-        self._env_seed: np.random.SeedSequence | None
-        noise_seed, self._env_seed = seed.spawn(2)
+        noise_seed, start_seed = seed.spawn(2)
+        self._env_seed: int | None = env_seed(start_seed)
         self._rng = np.random.default_rng(noise_seed)
-        self._running.clear()
-        self._finished.clear()
+        self.clear()
         self._now = self._tape_start = 0
         self._needs_reset = True
+
+    def clear(self) -> None:
+        self._running.clear()
+        self._finished.clear()
 
     @property
     def is_empty(self) -> bool:
@@ -75,8 +78,8 @@ class EpisodeStream:
         lanes, rows, lengths = np.array(
             [(e.lane, e.start - self._tape_start, e.length) for e in taken]
         ).T.copy()
-        features, choices, rewards = (_cut(track, lanes, rows, lengths) for track in self._tape)
-        return Chunk(features, choices, rewards[:, 0], lengths)
+        features, choices, rewards, forbidden = (_cut(track, lanes, rows, lengths) for track in self._tape)
+        return Chunk(features, choices, rewards[:, 0], lengths, forbidden if self._head.has_masks else None)
 
     def _reset(self) -> None:
         self._observations = self._driver.reset(self._env_seed)
@@ -84,6 +87,7 @@ class EpisodeStream:
         self._fresh = list(range(self._driver.num_envs))
         self._resetting: list[int] = []
         self._lanes: list[_Episode | None] = [None] * self._driver.num_envs
+        self._memory: Memory = [None] * self._driver.num_envs
 
     def _begin(self) -> None:
         """Queue the episodes about to start. Lanes cannot pause, so unwanted ones run on unrecorded."""
@@ -92,22 +96,27 @@ class EpisodeStream:
                 self._lanes[lane] = episode = _Episode(lane, self._now)
                 self._running.append(episode)
             self._meter.episodes += 1
+            self._memory[lane] = None
         self._fresh = []
 
     def _advance(self) -> None:
         """Step until an episode ends or begins. This is the hot loop."""
         act, step, meter, on_step = self._head.act, self._driver.step, self._meter, self._hooks.on_step
         parameters, observations, now = self._parameters, self._observations, self._now
+        memory, has_masks = self._memory, self._head.has_masks
         stepping = self._driver.num_envs - len(self._resetting)
         cutoff = self._running[0].start + self._horizon if self._running else math.inf
         until = now + 1 if self._resetting else cutoff
-        features, choices, paid = self._tape
+        features, choices, paid, forbidden = self._tape
         while True:
             if now % _NOISE_STEPS == 0:
                 self._extend_tape(now)
-                features, choices, paid = self._tape
+                features, choices, paid, forbidden = self._tape
             row = now - self._tape_start
-            actions = act(parameters, observations, features[row], choices[row])
+            if has_masks:
+                forbidden[row] = self._head.forbidden(self._driver.masks(), len(memory))
+                choices[row] += FORBIDDEN * forbidden[row]
+            actions = act(parameters, observations, features[row], choices[row], memory)
             observations, rewards, dones, infos = step(actions)
             paid[row] = rewards
             now += 1
@@ -127,6 +136,7 @@ class EpisodeStream:
             (self._resetting, ended) if self._driver.resets_next_step else (ended, [])
         )
         for lane in ended:
+            self._needs_reset |= self._driver.waits_for_reset
             if episode := self._lanes[lane]:
                 episode.length = self._now - episode.start
                 self._lanes[lane] = None
@@ -151,10 +161,10 @@ class EpisodeStream:
                 self._tape[index][:kept] = track[row - kept : row]
             self._tape_start, row = now - kept, kept
         noise = self._tape[1][row : row + _NOISE_STEPS]
-        noise[...] = self._head.noise(self._rng, noise.shape)
+        noise[...] = self._head.distribution.noise(self._rng, noise.shape)
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _cut(track: np.ndarray, lanes: np.ndarray, rows: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     longest = 0
     for length in lengths:

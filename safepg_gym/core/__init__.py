@@ -1,0 +1,1 @@
+"""The records and action distributions that every other package shares."""

@@ -1,0 +1,25 @@
+"""What a meta-optimizer or a proposer may know of the task and of the policy's form."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from safepg_gym.core.distributions import Distribution, Gaussian
+
+
+@dataclass(frozen=True)
+class Problem:
+    gamma: float
+    horizon: int
+    delta: float
+    reward_range: tuple[float, float] | None  # widened to contain 0
+    return_range: tuple[float, float] | None  # of the discounted return
+    range_is_observed: bool = False
+    update: str = "coordinate"
+    learn_std: bool = False
+    n_inputs: int = 1  # the leading features, from which the others are computed
+    feature_bound: float = np.inf
+    action_widths: tuple[float, ...] | None = None  # None for discrete actions
+    true_gradient: Callable[..., np.ndarray] | None = field(default=None, compare=False)  # of theta, std
+    distribution: Distribution = field(default_factory=Gaussian, compare=False)

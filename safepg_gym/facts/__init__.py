@@ -1,0 +1,1 @@
+"""Reading facts off envs: their discount, time limit, ranges, wrappers and normalisers."""

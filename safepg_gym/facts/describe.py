@@ -1,0 +1,150 @@
+"""All that is read off one env, as plain values. It runs where the env lives, and needs no SB3."""
+
+import hashlib
+import os
+import pickle
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from safepg_gym.envs.reward_ranges import stock_assumption, stock_reward_range
+from safepg_gym.facts.wrappers import is_patched, keeps_rewards, layers, only_watches
+
+Range = tuple[float, float]
+_NOT_ARGUMENTS = frozenset({"render_mode", "num_envs", "vectorization_mode"})
+# Attributes of stock envs that change as they run, or that say nothing of the task.
+_NOT_SETTINGS = frozenset(
+    {"data", "mujoco_renderer", "isopen", "metadata", "render_mode", "spec", "_ezpickle_kwargs"}
+    | {"observation_space", "action_space", "single_observation_space", "single_action_space"}
+    | {"particles", "prev_done", "steps", "low", "high", "reward", "prev_reward", "new_lap", "fickle_step"}
+)
+_LQG = "safepg_gym.envs.lqg"  # by name, since importing it loads Numba
+_LONGEST_SEQUENCE, _LARGEST_ARRAY = 1_000, 2**20
+_fresh_settings: dict[tuple[type, str], dict[str, bytes]] = {}
+
+
+class Facts(NamedTuple):
+    env_id: str | None
+    made: str  # a digest of its id, its arguments and its wrappers
+    wrappers: list[str]  # those that do more than watch, from the outside in
+    address: tuple[int, int]  # tells one object from another
+    plant: str | None  # a digest of the settings of a built-in LQG env
+    is_stock: bool  # Gymnasium's own or built in, so that an episode is known to follow from its seed
+    is_unedited: bool  # stock, and with the settings that it was made with
+    gamma: Any
+    time_limit: int | None
+    reward_range: Range | None
+    return_range: Range | None
+    range_assumption: str | None  # what the ranges take on trust; None if they are proved
+    reward_changers: list[str]  # wrappers that may change rewards
+    has_masks: bool
+
+
+def describe(env: Any) -> Facts:
+    """``env`` is an env with its wrappers, or a native vector env."""
+    *wrappers, core = stack = layers(env)
+    spec, source = getattr(core, "spec", None), type(core).__module__
+    is_built_in = source == _LQG
+    is_plain = all(only_watches(type(each)) for each in wrappers) and not is_patched(*stack)
+    is_unedited = is_plain and (is_built_in or source.startswith("gymnasium.envs.")) and _is_unedited(core)
+    active = [type(each).__name__ for each in wrappers if not only_watches(type(each))]
+    changers = [type(each).__name__ for each in wrappers if not keeps_rewards(type(each))]
+    rewards, returns = _declared(stack, "reward_range"), _declared(stack, "return_range")
+    is_own = not any({"reward_range", "return_range"} & {*vars(each), *dir(type(each))} for each in wrappers)
+    is_proved = is_own and returns is None and (is_built_in or is_unedited)
+    assumption = None if is_proved else "as the env declares"
+    if rewards is None and spec and not changers:
+        rewards = stock_reward_range(spec, lambda name: getattr(core, name))
+        if rewards and returns is None:
+            assumption = f"which takes {trust}" if (trust := stock_assumption(spec)) else None
+    return Facts(
+        env_id=spec and spec.id,
+        made=digest([spec and spec.id, _arguments(spec), active]),
+        wrappers=active,
+        address=(os.getpid(), id(core)),
+        plant=_plant(core),
+        is_stock=is_unedited or (is_plain and is_built_in),
+        is_unedited=is_unedited,
+        gamma=next((each.gamma for each in stack if _is_discount(each)), None),
+        time_limit=_time_limit(stack),
+        reward_range=rewards,
+        return_range=returns,
+        range_assumption=assumption,
+        reward_changers=changers,
+        has_masks=any(callable(getattr(each, "action_masks", None)) for each in stack),
+    )
+
+
+def digest(value: Any) -> str:
+    """Of nested plain values and arrays; other objects count for nothing. Model files hold these."""
+    return hashlib.sha256(_plain(value).encode()).hexdigest()[:16]
+
+
+def _plain(value: Any, depth: int = 5) -> str:
+    if isinstance(value, np.ndarray) and value.size <= _LARGEST_ARRAY and not value.dtype.hasobject:
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    if isinstance(value, dict | list | tuple) and depth and len(value) <= _LONGEST_SEQUENCE:
+        items = value.items() if isinstance(value, dict) else value
+        return str([_plain(item, depth - 1) for item in items])
+    return str(value) if isinstance(value, int | float | str | bytes | np.generic) else ""
+
+
+def _arguments(spec: Any) -> dict[str, Any]:
+    given = spec.kwargs if spec else {}
+    return {key: value for key, value in sorted(given.items()) if key not in _NOT_ARGUMENTS}
+
+
+def _plant(core: Any) -> str | None:
+    is_lqg = any(kind.__module__ == _LQG for kind in type(core).__mro__)
+    return digest([core.plant, core.horizon]) if is_lqg else None
+
+
+def _is_discount(layer: Any) -> bool:
+    # NormalizeReward has a gamma of its own, for its running sums.
+    return hasattr(layer, "gamma") and not hasattr(layer, "update_running_mean")
+
+
+def _time_limit(stack: list[Any]) -> int | None:
+    core = stack[-1]
+    limits = [getattr(each, "_max_episode_steps", None) for each in stack]  # TimeLimit
+    if not isinstance(core, gym.Env):
+        limits.append(getattr(core, "max_episode_steps", None))
+    if _plant(core):
+        limits.append(core.horizon)  # LQG truncates by itself
+    if not any(limits):
+        limits = [(spec := getattr(stack[0], "spec", None)) and spec.max_episode_steps]
+    return min((limit for limit in limits if limit and limit > 0), default=None)
+
+
+def _declared(stack: list[Any], name: str) -> Range | None:
+    """An attribute's range, unless a wrapper outside its owner may change rewards."""
+    owner = next(each for each in stack if hasattr(each, name) or not keeps_rewards(type(each)))
+    value: Any = getattr(owner, name, None)
+    if np.shape(value) != (2,) or not np.isfinite(np.asarray(value, dtype=float)).all():
+        return None
+    low, high = map(float, value)
+    return low, high
+
+
+def _is_unedited(core: Any) -> bool:
+    """Whether a stock env still has the settings of a new one made with the same arguments."""
+    if core.spec is None:
+        return False
+    key = type(core), digest(core.spec.kwargs)
+    if key not in _fresh_settings:
+        arguments = {name: value for name, value in core.spec.kwargs.items() if name != "vectorization_mode"}
+        with closing(type(core)(**arguments)) as twin:
+            _fresh_settings[key] = _settings(twin, [name for name, v in vars(twin).items() if v is not None])
+    return _settings(core, list(_fresh_settings[key])) == _fresh_settings[key]
+
+
+def _settings(core: Any, names: list[str]) -> dict[str, bytes]:
+    if plant := _plant(core):
+        return {"plant": plant.encode()}
+    found = {}
+    for name in set(names) - _NOT_SETTINGS:
+        with suppress(TypeError, pickle.PicklingError):  # Box2D's world
+            found[name] = pickle.dumps(getattr(core, name, None))
+    return found

@@ -1,0 +1,117 @@
+"""One way to reset and step every kind of env, as a batch."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+Step = tuple[Any, np.ndarray, np.ndarray, Any]  # observations, rewards, dones and infos
+
+
+class Driver(ABC):
+    num_envs = 1
+    #: Whether the step after an episode's last only resets that env, and ignores its action.
+    resets_next_step = False
+    #: Whether an episode begins only with a call to ``reset``.
+    waits_for_reset = False
+
+    @abstractmethod
+    def reset(self, seed: int | None) -> Any:
+        """Begin an episode in every env, the i-th from ``seed + i``."""
+
+    @abstractmethod
+    def step(self, actions: np.ndarray) -> Step: ...
+
+    @abstractmethod
+    def masks(self) -> Any:
+        """What each env's ``action_masks`` gives."""
+
+
+def env_seed(seed: np.random.SeedSequence) -> int:
+    # 31 bits, so that adding an env's index still suits simulators that take 32.
+    return int(seed.generate_state(1)[0]) >> 1
+
+
+class OneEnvDriver(Driver):
+    """Drives one Gymnasium env, and never resets it without playing that episode."""
+
+    waits_for_reset = True
+
+    def __init__(self, env: gym.Env) -> None:
+        self.env, self._space = env, env.observation_space
+        self._is_box = isinstance(self._space, gym.spaces.Box)
+        self._dones = np.array([False]), np.array([True])
+
+    def reset(self, seed: int | None) -> Any:
+        return self._batch(self.env.reset(seed=seed)[0])
+
+    def step(self, actions: np.ndarray) -> Step:
+        observation, reward, terminated, truncated, info = self.env.step(actions[0])
+        if is_done := bool(terminated or truncated):
+            info = info | {"TimeLimit.truncated": not terminated, "terminal_observation": observation}
+        # In float32 as from DummyVecEnv, so that a run is the same with either.
+        return self._batch(observation), np.array(reward, np.float32).reshape(1), self._dones[is_done], [info]
+
+    def masks(self) -> Any:
+        return [self.env.get_wrapper_attr("action_masks")()]
+
+    def _batch(self, observation: Any) -> Any:
+        if self._is_box:
+            return np.array([observation], self._space.dtype)
+        empty: Any = create_empty_array(self._space, 1)
+        return concatenate(self._space, [observation], empty)
+
+
+class VecEnvDriver(Driver):
+    """Drives a Stable-Baselines3 ``VecEnv``. Rewards are read from before ``normalizer`` scales them."""
+
+    def __init__(self, env: Any, normalizer: Any = None, resets_next_step: bool = False) -> None:
+        self.env, self.num_envs = env, env.num_envs
+        self._normalizer, self.resets_next_step = normalizer, resets_next_step
+
+    def reset(self, seed: int | None) -> Any:
+        if seed is not None:
+            self.env.seed(seed)
+        return self.env.reset()
+
+    def step(self, actions: np.ndarray) -> Step:
+        observations, rewards, dones, infos = self.env.step(actions)
+        return (
+            observations,
+            self._normalizer.get_original_reward() if self._normalizer else rewards,
+            dones,
+            infos,
+        )
+
+    def masks(self) -> Any:
+        return self.env.env_method("action_masks")
+
+
+class VectorEnvDriver(Driver):
+    """Drives a Gymnasium ``VectorEnv``, in any auto-reset mode."""
+
+    def __init__(self, env: VectorEnv) -> None:
+        self.env, self.num_envs = env, env.num_envs
+        mode = env.metadata.get("autoreset_mode")
+        if mode is None:
+            raise ValueError(f'{env} does not say how it resets. Set its metadata["autoreset_mode"].')
+        self.resets_next_step = AutoresetMode(mode) is AutoresetMode.NEXT_STEP
+        self._resets_by_hand = AutoresetMode(mode) is AutoresetMode.DISABLED
+
+    def reset(self, seed: int | None) -> Any:
+        return self.env.reset(seed=seed)[0]
+
+    def step(self, actions: np.ndarray) -> Step:
+        observations, rewards, terminated, truncated, infos = self.env.step(actions)
+        dones = np.logical_or(terminated, truncated)
+        if self._resets_by_hand and dones.any():
+            rewards = rewards.copy()
+            observations, _ = self.env.reset(options={"reset_mask": dones.copy()})
+        return observations, rewards, dones, infos
+
+    def masks(self) -> Any:
+        base: Any = self.env.unwrapped
+        return base.call("action_masks") if hasattr(base, "call") else base.action_masks()

@@ -1,0 +1,75 @@
+"""Batches of observations, whatever their space."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+
+# Stock envs write "unbounded" as the largest float32.
+_UNBOUNDED = 1e30
+
+
+def leaves(space: spaces.Space, observations: Any = None) -> Iterator[tuple[spaces.Space, Any]]:
+    """The simple spaces within ``space``, each with its part of ``observations``."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for key, part in parts:
+            yield from leaves(part, None if observations is None else observations[key])
+    elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        yield space, observations
+    else:
+        raise ValueError(
+            f"The observation space {space} is not supported. Wrap the env so that it observes a Box, "
+            "Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those."
+        )
+
+
+def require_supported(space: spaces.Space) -> None:
+    list(leaves(space))
+
+
+def flat_bounds(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
+    boxes = [spaces.flatten_space(leaf) for leaf, _ in leaves(space)]
+    low, high = (np.concatenate([getattr(box, end) for box in boxes], dtype=float) for end in ("low", "high"))
+    return np.where(low < -_UNBOUNDED, -np.inf, low), np.where(high > _UNBOUNDED, np.inf, high)
+
+
+def flatten(space: spaces.Space, observations: Any) -> np.ndarray:
+    """One row for each observation of a batch; discrete parts are one-hot."""
+    parts = []
+    for leaf, values in leaves(space, observations):
+        rows = np.asarray(values).reshape(len(values), -1)
+        if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+            sizes = np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec)
+            offsets = rows - np.ravel(leaf.start)
+            parts += [offsets[:, [i]] == np.arange(size) for i, size in enumerate(sizes)]
+        else:
+            parts.append(rows)
+    return np.concatenate(parts, axis=1, dtype=float)
+
+
+def map_arrays(function: Callable[..., Any], *observations: Any) -> Any:
+    """Apply ``function`` to the matching arrays of observations that are nested alike."""
+    first = observations[0]
+    if isinstance(first, dict):
+        return {key: map_arrays(function, *(each[key] for each in observations)) for key in first}
+    if isinstance(first, tuple):
+        return tuple(map_arrays(function, *parts) for parts in zip(*observations, strict=True))
+    return function(*observations)
+
+
+def select(observations: Any, index: Any) -> Any:
+    """Index every array in an observation: a number picks one of a batch, None makes a batch of one."""
+    if isinstance(observations, dict | tuple):
+        return map_arrays(lambda part: select(part, index), observations)
+    return np.asarray(observations)[index].copy()
+
+
+def sample_observations(space: spaces.Space, count: int) -> Any:
+    """A fixed batch on which to try the user's functions."""
+    batch = batch_space(copy.deepcopy(space), count)
+    batch.seed(0)
+    return batch.sample()

@@ -1,0 +1,52 @@
+"""What the wrappers of Gymnasium, SB3 and RL Zoo are known to leave alone."""
+
+from typing import Any
+
+import gymnasium as gym
+
+# Wrappers go by the name of the library class that defines their stepping, since RL Zoo swaps in subclasses.
+_LIBRARIES = ("gymnasium.", "stable_baselines3.", "sb3_contrib.", "rl_zoo3.")
+_GYM_MAKE = {"TimeLimit", "PatchedTimeLimit", "OrderEnforcing", "PassiveEnvChecker"}
+_ONLY_WATCH = _GYM_MAKE | {
+    *("Wrapper", "Monitor", "RecordEpisodeStatistics", "RecordVideo", "RenderCollection", "HumanRendering"),
+    *("VectorWrapper", "VecMonitor", "VecCheckNan", "VecVideoRecorder"),
+}
+_KEEP_REWARDS = _ONLY_WATCH | {
+    *("ObservationWrapper", "FrameStackObservation", "TimeAwareObservation", "TimeFeatureWrapper"),
+    *("VectorObservationWrapper", "VecFrameStack", "VecTransposeImage", "VecExtractDictObs"),
+    "VecNormalize",  # the driver reads the rewards from before it
+}
+# These keep actions within the inner env's box; another action wrapper might not, and costs may follow.
+_KEEP_ACTIONS_IN_BOX = {"RescaleAction", "DiscretizeAction"}
+
+
+def _stepper(wrapper: type) -> str:
+    for kind in wrapper.__mro__:
+        if {"step", "step_wait"} & vars(kind).keys():
+            return kind.__name__ if kind.__module__.startswith(_LIBRARIES) else ""
+    return ""
+
+
+def is_from_gym_make(wrapper: type) -> bool:
+    return wrapper.__module__.startswith(_LIBRARIES) and wrapper.__name__ in _GYM_MAKE
+
+
+def only_watches(wrapper: type) -> bool:
+    return wrapper.__module__.startswith(_LIBRARIES) and _stepper(wrapper) in _ONLY_WATCH
+
+
+def keeps_rewards(wrapper: type) -> bool:
+    stepper = _stepper(wrapper)
+    if stepper == "ActionWrapper":
+        return wrapper.__name__ in _KEEP_ACTIONS_IN_BOX
+    return stepper in _KEEP_REWARDS
+
+
+def layers(env: gym.Env) -> list[Any]:
+    """The wrappers from the outside in, then the env itself."""
+    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+def is_patched(*objects: object) -> bool:
+    """Whether any has had a method replaced."""
+    return any(callable(getattr(type(each), name, None)) for each in objects for name in vars(each))

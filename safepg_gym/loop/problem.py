@@ -1,0 +1,88 @@
+"""Join the settings, the policy's form and the env's facts into what a meta-optimizer is told."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from safepg_gym.core.problem import Problem
+from safepg_gym.facts import batch
+from safepg_gym.facts.task import Task, range_assumptions, read_task
+from safepg_gym.facts.view import EnvView
+from safepg_gym.loop.settings import Settings
+from safepg_gym.meta import registry
+from safepg_gym.meta.betting import Betting
+from safepg_gym.meta.paper import Exact
+from safepg_gym.policies.modules import LinearPolicy
+
+# Features times horizon (one episode in memory), and weights times horizon (the paper's baselines).
+MAX_EPISODE_NUMBERS = 2**27
+_INDEPENDENT = "episodes are independent and of one task, as assume_independent=True says"
+
+
+def task_of(view: EnvView, settings: Settings) -> Task:
+    task = read_task(batch.checked_facts(view), settings.gamma, settings.horizon, settings.ranges)
+    of_ranges = () if settings.observes_range else task.assumptions
+    return task._replace(assumptions=(*of_ranges, *batch.unchecked(view), *_independence(settings)))
+
+
+def task_without_env(before: Task, settings: Settings) -> Task:
+    """What is not set stays as it was. Only an env can tell whether a longer horizon is within its limit."""
+    gamma = before.gamma if settings.gamma is None else settings.gamma
+    rewards, returns = settings.ranges or (before.reward_range, before.return_range)
+    is_same = settings.observes_range or (_with_zero(rewards), returns) == before[2:4]
+    added = (
+        *(() if is_same else range_assumptions(rewards, returns, "as you stated")),
+        *_independence(settings),
+    )
+    horizon = min(settings.horizon or before.horizon, before.horizon)
+    return Task(gamma, horizon, rewards, returns, tuple(dict.fromkeys(before.assumptions + added)))
+
+
+def pose_problem(settings: Settings, policy: LinearPolicy, task: Task, view: EnvView | None) -> Problem:
+    head, kind = policy.head, registry.lookup(settings.meta_optimizer)
+    is_betting = issubclass(kind, Betting)
+    width = head.features.size + head.n_outputs if is_betting else head.features.size * head.n_outputs
+    if (numbers := task.horizon * width) > MAX_EPISODE_NUMBERS:
+        raise ValueError(
+            f"An episode would take {numbers:,} numbers, and the limit is {MAX_EPISODE_NUMBERS:,}. "
+            "Use a shorter horizon or fewer features."
+        )
+    return Problem(
+        gamma=task.gamma,
+        horizon=task.horizon,
+        delta=settings.delta,
+        reward_range=_with_zero(task.reward_range),
+        return_range=task.return_range,
+        range_is_observed=settings.observes_range,
+        update=settings.update or ("natural" if head.features.layers and is_betting else "coordinate"),
+        learn_std=policy.learn_std,
+        n_inputs=head.features.n_inputs,
+        feature_bound=head.features.bound,
+        action_widths=head.action_widths,
+        true_gradient=_true_gradient(view, policy, task) if view and issubclass(kind, Exact) else None,
+        distribution=head.distribution,
+    )
+
+
+def _with_zero(rewards: tuple[float, float] | None) -> tuple[float, float] | None:
+    """An episode that has ended earns 0."""
+    return rewards and (min(rewards[0], 0.0), max(rewards[1], 0.0))
+
+
+def _independence(settings: Settings) -> tuple[str, ...]:
+    return (_INDEPENDENT,) * settings.assume_independent
+
+
+def _true_gradient(view: EnvView, policy: LinearPolicy, task: Task) -> Callable[..., np.ndarray]:
+    if not (view.is_unaltered and view.vec_env.has_attr("true_gradient")):
+        raise ValueError(
+            'meta_optimizer="exact" needs an env that has a true_gradient method, and no wrapper that '
+            "alters it. Choose another meta_optimizer."
+        )
+    if not policy.head.is_linear:
+        raise ValueError(
+            'meta_optimizer="exact" needs a linear policy on the plain observation. '
+            'Use "LinearPolicy" without features or a controller, or another meta_optimizer.'
+        )
+    return partial(view.vec_env.get_attr("true_gradient")[0], gamma=task.gamma, horizon=task.horizon)

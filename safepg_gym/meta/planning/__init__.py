@@ -1,1 +1,0 @@
-"""Which step to test next. Nothing here can affect the guarantee, only its cost."""

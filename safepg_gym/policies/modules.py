@@ -1,0 +1,357 @@
+"""The policies: a trained linear head on fixed features. PyTorch holds the weights; NumPy runs them."""
+
+import inspect
+import itertools
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3 import PPO, SAC, TD3
+from stable_baselines3.common.distributions import (
+    CategoricalDistribution,
+    DiagGaussianDistribution,
+    Distribution,
+)
+from stable_baselines3.common.policies import BasePolicy
+from torch import nn
+
+from safepg_gym import checks
+from safepg_gym.core.distributions import Parameters
+from safepg_gym.facts.normalization import Scaling
+from safepg_gym.facts.spaces import flat_bounds, leaves, map_arrays, select
+from safepg_gym.policies import keywords, probes
+from safepg_gym.policies.features import FeatureMap, Normalizer, relu
+from safepg_gym.policies.head import FORBIDDEN, Head, make_head
+
+MAX_FEATURES = 4_096
+# Frozen units must bend within the range of their inputs, and each in another place.
+_WEIGHT_SCALE, _OFFSET_SCALE = 2.5, 0.5
+
+
+class LinearPolicy(BasePolicy):
+    """A Gaussian with mean ``centre of the action box + theta @ φ(s)``, or a softmax of ``theta @ φ(s)``.
+
+    docs/reference.md describes the keywords, which users give as ``policy_kwargs``.
+    """
+
+    default_net_arch: tuple[int, ...] = ()
+    theta: nn.Parameter
+    std: torch.Tensor | None
+    # What the weights are for; None while it is not known. They travel in the state dict's metadata.
+    scaling: Scaling | None = None
+    has_masks: bool | None = None
+    probes: dict[str, Any] | None = None
+    _n_probed = 0
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        seed: int | None = None,
+        *,
+        std: Any = None,
+        log_std_init: float | None = None,
+        learn_std: bool = False,
+        bias: bool = True,
+        theta: Any = None,
+        features: Callable[[Any], Any] | None = None,
+        feature_bound: float | None = None,
+        net_arch: Any = None,
+        activation_fn: type[nn.Module] = nn.Tanh,
+        normalizer: tuple[Any, Any, Any] | None = None,
+        controller: Any = None,
+    ) -> None:
+        self._given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__(observation_space, action_space)
+        n_outputs = keywords.count_outputs(action_space)
+        self.learn_std, self.has_bias = checks.flag("learn_std", learn_std), checks.flag("bias", bias)
+        self.feature_bound = (
+            math.inf if feature_bound is None else checks.number("feature_bound", feature_bound)
+        )
+        if not (isinstance(activation_fn, type) and issubclass(activation_fn, nn.Module)):
+            raise ValueError(f"activation_fn must be a class such as torch.nn.Tanh, got {activation_fn!r}.")
+        self._activation_fn = activation_fn
+        self.n_inputs = keywords.count_inputs(observation_space, features)
+        widths = self._widths(net_arch)
+        n_features = self.n_inputs + sum(widths[-1:]) + self.has_bias
+        if n_features > MAX_FEATURES:
+            raise ValueError(
+                f"The policy would have {n_features:,} features, and the limit is {MAX_FEATURES:,}. "
+                "Pass policy_kwargs={'features': ...} with a function that gives fewer."
+            )
+        network_rng = np.random.default_rng(seed).spawn(1)[0]
+        self.seed_actions(seed)
+        box = flat_bounds(observation_space) if features is None else np.full((2, self.n_inputs), np.inf)
+        self.hidden = nn.ParameterList(map(_frozen, _random_layers(network_rng, box[0], box[1], widths)))
+        self.theta = _frozen(keywords.checked_theta(theta, n_outputs, n_features))
+        if isinstance(action_space, spaces.Box):
+            self.register_buffer(
+                "std", torch.from_numpy(keywords.checked_std(action_space, std, log_std_init))
+            )
+        elif std is not None or learn_std or controller is not None:
+            raise ValueError(
+                "std, learn_std and a controller need Box actions, and these are Discrete. Leave them out."
+            )
+        else:
+            self.std = None
+        self.note_probes()
+        probes.require_repeatable(self.head, self.probes or {})
+
+    def describe(self, name: str | None = None) -> str:
+        """This policy as the baseline of a guarantee."""
+        name = name or ("the starting policy" if self.head.controller is None else "your controller")
+        if self.std is None:
+            return f"{name}, with sampled actions"
+        return f"{name} plus noise of sigma = {', '.join(dict.fromkeys(f'{each:.3g}' for each in self.std))}"
+
+    def describe_inputs(self) -> str:
+        names = " and ".join(dict.fromkeys(each["name"] for each in self.scaling or ()))
+        return f", on observations that pass through {names}" * bool(names)
+
+    def require_inputs(self, scaling: Scaling, has_masks: bool) -> None:
+        """Refuse an env, a controller or features that would give the weights other inputs."""
+        probes.require_same_functions(self.head, self.probes or {})
+        ignores_inputs = (
+            self.head.controller is None and not self.view().theta[:, : -self.has_bias or None].any()
+        )
+        if self.scaling is not None and not ignores_inputs:
+            probes.require_same_scaling(self.scaling, scaling)
+        if self.has_masks and not has_masks:
+            raise ValueError(
+                "These weights are for an env with action_masks, and this one has none. Add them."
+            )
+
+    def adopt_inputs(self, scaling: Scaling, has_masks: bool) -> bool:
+        """Whether the policy has become another: one that keeps to masks that it did not have."""
+        has_masks = has_masks and self.std is None
+        is_other = has_masks and self.has_masks is False
+        self.scaling, self.has_masks, self.head.has_masks = scaling, has_masks, has_masks
+        return is_other
+
+    def note_probes(self) -> None:
+        """Probe the user's functions, again if real observations have come since the last time."""
+        if self.probes is None or len(self.head.first_observations) > self._n_probed:
+            if self.probes:
+                probes.require_same_functions(self.head, self.probes)
+            self.probes, self._n_probed = probes.probe(self.head), len(self.head.first_observations)
+
+    def seed_actions(self, seed: int | None) -> None:
+        """Seed the noise of ``predict``, which no collector shares."""
+        self._rng = np.random.default_rng(seed).spawn(2)[1]
+
+    def _widths(self, net_arch: Any) -> list[int]:
+        if isinstance(net_arch, dict):
+            net_arch = net_arch.get("pi", [])
+        if not isinstance(net_arch, list | tuple | None):
+            raise ValueError(f"net_arch must be a list of layer widths such as [64], got {net_arch!r}.")
+        if net_arch and not self.default_net_arch:
+            raise ValueError('LinearPolicy has no hidden layers. Use "MlpPolicy" with net_arch.')
+        widths = self.default_net_arch if net_arch is None else net_arch
+        return [checks.count("Each width in net_arch", width, most=MAX_FEATURES) for width in widths]
+
+    @cached_property
+    def head(self) -> Head:
+        """The NumPy form of this policy. It shares the hidden weights' memory."""
+        arrays = [each.numpy() for each in self.hidden]
+        normalizer, controller = self._given["normalizer"], self._given["controller"]
+        features = FeatureMap(
+            self.observation_space,
+            self.n_inputs,
+            self.has_bias,
+            self._given["features"],
+            normalizer and Normalizer(*(np.reshape(part, (-1, 1)) for part in normalizer)),
+            tuple(zip(arrays[::2], arrays[1::2], strict=True)),
+            _NUMPY_ACTIVATIONS.get(self._activation_fn)
+            or partial(_through_torch, self._activation_fn().double()),
+            self.feature_bound,
+        )
+        head = make_head(features, self.action_space, controller)
+        head.has_masks = bool(self.has_masks)
+        return head
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "head"}
+
+    def to(self, *args: Any, **kwargs: Any) -> "LinearPolicy":
+        return self  # NumPy shares the weights, so they stay on the CPU in float64
+
+    def view(self) -> Parameters:
+        """The weights in NumPy, sharing memory."""
+        # The loop calls this thrice an update, and PyTorch's attribute look-up is slow.
+        theta, std = self._parameters["theta"], self._buffers.get("std")
+        assert theta is not None
+        return Parameters(theta.numpy(), None if std is None else std.numpy())
+
+    def assign(self, parameters: Parameters) -> None:
+        for mine, theirs in zip(self.view(), parameters, strict=True):
+            if mine is not None:
+                mine[...] = theirs
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        # PyTorch would copy the tensors that fit before it complains of the rest.
+        mine = self.state_dict()
+        if strict and mine.keys() != state_dict.keys():
+            raise ValueError(f"The weights hold {list(state_dict)}, but this policy has {list(mine)}.")
+        for name in mine.keys() & state_dict.keys():
+            values = state_dict[name]
+            if values.shape != mine[name].shape:
+                raise ValueError(
+                    f"{name} must have shape {tuple(mine[name].shape)}, got {tuple(values.shape)}."
+                )
+            if not values.isfinite().all() or (name == "std" and (values <= 0).any()):
+                raise ValueError(f"{name} must be finite, and std positive; the policy is unchanged.")
+        inputs = map_arrays(_to_numpy, getattr(state_dict, "_metadata", {}).get("", {}).get("inputs", {}))
+        if "probes" in inputs:
+            probes.require_same_functions(self.head, inputs["probes"])
+        if self.scaling is not None and inputs.get("scaling") is not None:
+            probes.require_same_scaling(inputs["scaling"], self.scaling)
+        if self.has_masks is not None and inputs.get("has_masks", self.has_masks) != self.has_masks:
+            raise ValueError("Only one of these weights and this model's env uses action_masks. Match them.")
+        for name in inputs.keys() - {
+            name for name in ("scaling", "has_masks") if getattr(self, name) is not None
+        }:
+            setattr(self, name, inputs[name])
+        self.head.has_masks = bool(self.has_masks)
+        return super().load_state_dict(state_dict, strict)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        if hasattr(state, "_metadata"):
+            tensors = map_arrays(torch.tensor, self.probes or {})  # SB3 loads no arrays
+            inputs = {"scaling": self.scaling, "has_masks": self.has_masks, "probes": tensors}
+            state._metadata[kwargs.get("prefix", "")[:-1]]["inputs"] = inputs
+        return state
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, Any]:
+        """The state holds a controller's memory, and is advanced in place. With None, an episode begins."""
+        batch, count, is_batch = self._as_batch(observation)
+        head, shape = self.head, (self.head.n_outputs, count)
+        noise = np.zeros(shape) if deterministic else head.distribution.noise(self._rng, shape)
+        if head.has_masks or action_masks is not None:
+            noise += self._penalties(action_masks, count)
+        memory = [None] * count
+        if head.controller is not None and state is not None:
+            starts = np.broadcast_to(False if episode_start is None else episode_start, count)
+            memory = [None if is_start else each for each, is_start in zip(state[0], starts, strict=True)]
+        actions = head.act(self.view(), batch, np.ones((head.features.size, count)), noise, memory)
+        if memory[0] is not None:
+            state = (np.fromiter(memory, object, count),)
+        return (actions if is_batch else actions.squeeze(axis=0)), state
+
+    def get_distribution(self, observation: Any, action_masks: Any = None) -> Distribution:
+        """The distribution of the unclipped actions, as SB3's actor-critic policies give it."""
+        batch, count, _ = self._as_batch(map_arrays(_to_numpy, observation))
+        features = np.ones((self.head.features.size, count))
+        self.head.features.fill(batch, features)
+        outputs = self.view().theta @ features + self.head.offsets(batch, [None] * count)
+        rows = torch.from_numpy((outputs + self._penalties(action_masks, count)).T)
+        if self.std is None:
+            return CategoricalDistribution(len(outputs)).proba_distribution(rows)
+        return DiagGaussianDistribution(len(outputs)).proba_distribution(rows, self.std.log())
+
+    def _penalties(self, masks: Any, count: int) -> Any:
+        if masks is None and self.has_masks:
+            raise ValueError(
+                "This policy was certified with the env's action masks. Give predict action_masks=..., and "
+                "evaluate it with sb3_contrib's MaskableEvalCallback or maskable evaluate_policy."
+            )
+        if masks is not None and self.std is not None:
+            raise ValueError("action_masks needs Discrete actions, and these are a Box. Leave it out.")
+        return 0.0 if masks is None else FORBIDDEN * self.head.forbidden(masks, count)
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> torch.Tensor:
+        return torch.from_numpy(
+            self.predict(map_arrays(_to_numpy, observation), deterministic=deterministic)[0]
+        )
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return dict(self._given)
+
+    def _as_batch(self, observation: Any) -> tuple[Any, int, bool]:
+        if isinstance(observation, tuple) and not isinstance(self.observation_space, spaces.Tuple):
+            if isinstance(observation[-1], dict):
+                raise ValueError(
+                    "predict takes an observation, not the (observation, info) pair that reset returns."
+                )
+            observation = np.array(observation)
+        batch_shapes = set()
+        for leaf, values in leaves(self.observation_space, observation):
+            shape, expected = np.shape(values), leaf.shape or ()
+            if expected not in (shape, shape[1:]):
+                raise ValueError(
+                    f"An observation has shape {shape}. Give one of shape {expected}, or a batch of them."
+                )
+            batch_shapes.add(shape[: len(shape) - len(expected)])
+        batch_shape = max(batch_shapes)
+        return select(observation, ... if batch_shape else None), math.prod(batch_shape), bool(batch_shape)
+
+
+class MlpPolicy(LinearPolicy):
+    """Adds the last layer of a frozen, random network to the features."""
+
+    default_net_arch = (64,)
+
+
+class MultiInputPolicy(MlpPolicy):
+    """SB3's name for the policy of ``Dict`` observations, which all of these policies take."""
+
+
+POLICIES: dict[str, Any] = {kind.__name__: kind for kind in (LinearPolicy, MlpPolicy, MultiInputPolicy)}
+POLICY_KEYWORDS = list(inspect.signature(LinearPolicy).parameters)[3:]
+
+
+def policy_class(policy: Any) -> type[LinearPolicy]:
+    """Our class for a name, for one of ours, or for SB3's class of the same name."""
+    if isinstance(policy, type) and issubclass(policy, LinearPolicy):
+        return policy
+    for name, kind in POLICIES.items():
+        if any(policy is algorithm.policy_aliases.get(name, kind) for algorithm in (PPO, SAC, TD3)):
+            return kind
+    return POLICIES[checks.choice("policy", policy, POLICIES)]
+
+
+_NUMPY_ACTIVATIONS: dict[type, Callable[[np.ndarray], np.ndarray]] = {
+    nn.Tanh: np.tanh,
+    nn.ReLU: relu,
+}
+
+
+def _through_torch(module: nn.Module, values: np.ndarray) -> np.ndarray:
+    return module.eval()(torch.from_numpy(values.T)).detach().numpy().T
+
+
+def _to_numpy(values: Any) -> Any:
+    return values.cpu().numpy() if isinstance(values, torch.Tensor) else values
+
+
+def _frozen(values: np.ndarray) -> nn.Parameter:
+    return nn.Parameter(torch.from_numpy(np.array(values, dtype=float, order="C")), requires_grad=False)
+
+
+def _random_layers(
+    rng: np.random.Generator, low: np.ndarray, high: np.ndarray, widths: list[int]
+) -> list[np.ndarray]:
+    """Weights and offsets, layer by layer. The first is scaled so that bounded inputs span [-1, 1]."""
+    arrays = []
+    for fan_in, width in itertools.pairwise([len(low), *widths]):
+        arrays += [
+            rng.normal(0, _WEIGHT_SCALE / math.sqrt(fan_in), (width, fan_in)),
+            rng.normal(0, _OFFSET_SCALE, (width, 1)),
+        ]
+    if arrays:
+        bounded = np.isfinite(low) & np.isfinite(high) & (low < high)
+        low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        arrays[0] /= (high - low) / 2
+        arrays[1] -= arrays[0] @ ((high + low) / 2)[:, None]
+    return arrays

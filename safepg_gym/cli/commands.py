@@ -56,6 +56,7 @@ def train(
     ] = None,
     envs: Annotated[int | None, Option(help="Copies of the env to step together.")] = None,
     jobs: Annotated[int | None, Option(help="Workers; -1 for one a core.")] = None,
+    independent: Annotated[bool, Option("--assume-independent", help="Skip the replay check.")] = False,
     seed: Annotated[int | None, Option(help="By default drawn at random, and recorded.")] = None,
     assignments: Annotated[
         list[str] | None,
@@ -81,6 +82,7 @@ def train(
         "reward_range": reward_range and list(reward_range),
         "n_envs": envs,
         "n_jobs": jobs,
+        "assume_independent": independent or None,
         "seed": seed,
     }
     changes = presets.merged(

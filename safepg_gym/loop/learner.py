@@ -165,8 +165,8 @@ class Learner:
         self.ledger.events += events
         if any(event.kind == "accepted" for event in events):
             last = self.history[-1]
-            self._parameters, self.meter.timesteps = Parameters(last.theta, last.std), last.timesteps
-            policy.assign(self._parameters)
+            self._adopt(policy, Parameters(last.theta, last.std))
+            self.meter.timesteps = last.timesteps
         self.meter.episodes = max([self.meter.episodes, *(event.episodes for event in events)])
         abandoned = self.meta.abandoned
         self.meta.abandon("the process was killed")

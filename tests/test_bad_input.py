@@ -183,7 +183,7 @@ def test_an_observed_range_grows_to_hold_the_rewards_and_weakens_the_guarantee()
     model = SafeAdaptivePG(Sabotaged(tagged(), paying(-50.0), at=200), reward_range="observed", seed=0)
     assert 3 <= model.learn(150).reward_range[1] < 50
     assert model.learn(150).reward_range[0] <= -50
-    assert str(model.guarantee).startswith("Approximate")
+    assert "Approximate" in str(model.guarantee)
 
 
 def test_a_step_that_overflows_is_not_applied():

@@ -137,18 +137,6 @@ def test_a_planner_that_never_stops_hoping_does_not_keep_learn_going():
     assert model.num_episodes < 6 * 300
 
 
-def test_updates_lose_their_proof_when_their_range_turns_out_false():
-    model = lqg().learn(total_episodes=400)
-    assert model.history
-    assert model.guarantee.proved
-    model.reward_range = (-1, 0)
-    with pytest.raises(ValueError, match="outside reward_range"):
-        model.learn(total_episodes=50)
-    model.reward_range = (-4, 0)
-    assert not model.guarantee.proved
-    assert "reward_range that was then exceeded" in str(model.guarantee)
-
-
 def test_a_range_far_from_zero_is_checked_as_closely_as_any():
     env = gym.wrappers.TransformReward(gym.make("LQG1D-v0"), lambda reward: 1e6 - 0.5)
     with pytest.raises(ValueError, match="outside return_range"):

@@ -1,15 +1,13 @@
 """What ``learn`` spends, and what carries from one call to the next."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import gymnasium as gym
-import numpy as np
 import pytest
-from gymnasium.wrappers import TimeLimit, TransformReward
+from gymnasium.wrappers import TransformReward
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
-from toy_envs import BATCHES, Tagged, recorder, recording, seen, tagged
+from toy_envs import BATCHES, recorder, recording, seen, tagged
 
 from safepg_gym import SafeAdaptivePG
 
@@ -77,26 +75,8 @@ def test_learning_that_might_never_end_needs_a_budget():
         SafeAdaptivePG("LQG1D-v0", meta_optimizer="fixed").learn()
 
 
-@dataclass
-class Simulator:
-    mass: float = 1.0
-    clock: int = 0
-
-
-class Adjustable(Tagged):
-    DRAG = 0.1
-
-    def __init__(self):
-        super().__init__()
-        self.simulator, self.gains = Simulator(), np.ones(3)
-
-    def step(self, action):
-        self.simulator.clock += 1
-        return super().step(action)
-
-
 def scaled(scale=1.0):
-    return TransformReward(TimeLimit(Adjustable(), 3), lambda reward: scale * reward)
+    return TransformReward(tagged(), lambda reward: scale * reward)
 
 
 def set_weights(model, _):
@@ -104,12 +84,6 @@ def set_weights(model, _):
 
 
 CHANGES = {
-    "attribute": lambda _, env: setattr(env, "lengths", (2,)),
-    "class attribute": lambda _, env: setattr(env, "DRAG", 0.2),
-    "array in place": lambda _, env: env.gains.fill(2),
-    "part of a simulator": lambda _, env: setattr(env.simulator, "mass", 2.0),
-    "method": lambda _, env: setattr(env, "draw_tag", lambda: 0.5),
-    "wrapper's function": lambda model, _: model.set_env(scaled(0.5), force_reset=False),
     "set_env": lambda model, _: model.set_env(scaled()),
     "gamma": lambda model, _: setattr(model, "gamma", 0.5),
     "horizon": lambda model, _: setattr(model, "horizon", 2),

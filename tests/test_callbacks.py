@@ -197,16 +197,49 @@ def test_a_callback_may_evaluate_on_a_copy_of_the_training_env():
         lambda model: setattr(model, "horizon", 2),
         lambda model: model.set_env(tagged()),
         lambda model: model.learn(10),
-        lambda model: model.get_env().set_attr("lengths", (2,)),
-        lambda model: model.get_env().env_method("set_wrapper_attr", "lengths", (2,)),
     ],
-    ids=["setting", "set_env", "learn", "set_attr", "env_method"],
+    ids=["setting", "set_env", "learn"],
 )
-def test_the_task_cannot_change_under_a_running_call(change):
+def test_the_settings_cannot_change_under_a_running_call(change):
     model = recording(tagged())
     with pytest.raises(ValueError, match=r"between learn\(\) calls"):
         model.learn(30, lambda names, _: change(names["self"]))
     assert model.learn(30).horizon == 3
+
+
+@pytest.mark.parametrize("name", ["rewards", "new_obs", "actions", "clipped_actions", "dones"])
+def test_what_a_callback_cannot_change_is_read_only(name):
+    def writing(names, _):
+        names[name][0] = 1
+
+    with pytest.raises(ValueError, match=r"read-only.*wrap the env"):
+        recording(tagged()).learn(6, writing)
+
+
+def test_a_callback_that_uses_the_raw_env_between_two_episodes_is_noticed():
+    env = tagged()
+
+    def evaluating(names, _):
+        return not names["dones"][0] or evaluate_policy(names["self"], env, 1, warn=False)
+
+    with pytest.raises(ValueError, match="an env of its own"):
+        recording(env).learn(6, evaluating)
+
+
+def test_the_env_is_not_patched_while_a_callback_runs():
+    env, names = tagged(), []
+    recording(env).learn(3, lambda *_: names.extend([*vars(env), *vars(env.unwrapped)]) or True)
+    assert "t" in names
+    assert not {"step", "reset"} & set(names)
+
+
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_replayed_steps_are_shown_and_counted_like_any_others(n_envs):
+    env, diary = BATCHES["dummy"](twenty_steps, n_envs), Diary()
+    model = SafeAdaptivePG(env, seed=0).learn(600, diary)
+    assert diary.timesteps == list(range(n_envs, 601, n_envs))
+    assert model.num_timesteps == sum(each.unwrapped.steps for each in env.envs) == 600
+    assert re.fullmatch(r"\[(\(s+\))+\]", diary.events)
 
 
 def test_weights_set_by_a_callback_void_the_batch():

@@ -1,4 +1,4 @@
-"""The gain sample X: its mean is J(candidate) - J(current), and it never goes below its floor."""
+"""The gain sample X: its mean is J(candidate) - J(current), and it is never below -B."""
 
 import itertools
 
@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import integrate, special, stats
+from scipy import integrate, stats
 
 from safepg_gym import SafeAdaptivePG
-from safepg_gym.certify.samples import Schedule, excess, gain_samples
-from safepg_gym.core.distributions import ratios, scale_hedge
+from safepg_gym.certify.gate import GAIN
+from safepg_gym.certify.ranges import Ranges
+from safepg_gym.certify.samples import excess, gain_samples, reweighted
+from safepg_gym.core.distributions import Categorical, Gaussian, Move, Parameters, scale_hedge
 from safepg_gym.core.episodes import Episodes, flatten
-from safepg_gym.meta.protocol import Parameters, Problem
 from safepg_gym.rollouts.compiled import simulate
 
 FALSE_ALARM = 1e-5  # of each comparison with a sampled mean
@@ -26,13 +27,18 @@ VALUE_FUNCTIONS = {
 }
 
 
-def samples_of(problem, current, candidate, steps, value, floor_in_spans):
-    schedule = Schedule(problem)
-    moved = ratios(current, candidate, steps.features, steps.choices)
-    floor = floor_in_spans * schedule.span
+def samples_of(ranges, current, candidate, steps, value, bound_in_spans):
+    """The samples. On the way, the slack may not be negative beyond rounding, before the kernel clamps it."""
+    distribution, bound = Categorical() if current.std is None else Gaussian(), bound_in_spans * ranges.span
+    ratios = distribution.ratios(distribution.move(current, candidate, steps), steps.choices)
+    intervals = ranges.intervals(steps)
     with np.errstate(invalid="ignore"):  # an infinite value meets a discount of 0
-        payments = schedule.payments(steps, value(steps))
-    return gain_samples(moved, payments, steps.lengths, floor), floor
+        forecasts = intervals.earned + ranges.discounts[steps.times] * value(steps)
+        samples = reweighted(ranges, steps, ratios, bound, value(steps)).samples[GAIN][:, 0]
+    same, lowest_slack = gain_samples(ratios, intervals, forecasts, steps.lengths, bound)
+    assert np.array_equal(same, samples)
+    assert lowest_slack >= -1e-9 * bound
+    return samples
 
 
 def gaussian(gain, intercept, std):
@@ -59,65 +65,69 @@ def lqg():
     ids=["gain", "intercept", "smaller std", "all, and worse"],
 )
 @pytest.mark.parametrize(
-    ("return_range", "floor_in_spans"), [(None, 1.1), (None, 4.0), ((-35.1, -0.01), 1.5)]
+    ("return_range", "bound_in_spans"), [(None, 1.1), (None, 4.0), ((-35.1, -0.01), 1.5)]
 )
-def test_mean_and_floor_on_lqg(lqg, candidate, value, return_range, floor_in_spans):
+def test_mean_and_floor_on_lqg(lqg, candidate, value, return_range, bound_in_spans):
     env, current, steps = lqg
-    problem = Problem(0.9, 20, 0.05, None if return_range else (-4.0, 0.0), return_range)
-    samples, floor = samples_of(problem, current, candidate, steps, VALUE_FUNCTIONS[value], floor_in_spans)
+    ranges = Ranges(0.9, 20, None if return_range else (-4.0, 0.0), return_range)
+    samples = samples_of(ranges, current, candidate, steps, VALUE_FUNCTIONS[value], bound_in_spans)
     truth = env.true_return(*candidate) - env.true_return(*current)
     margin = stats.norm.isf(FALSE_ALARM / 2) * stats.sem(samples)
     assert margin < 0.7 * abs(truth)  # so that a mean of zero would fail
     assert samples.mean() == pytest.approx(truth, abs=margin)
-    assert samples.min() >= -floor
 
 
-def every_episode(rng, horizon, actions):
+def every_episode(rng, horizon, actions, is_masked):
     """Each history of actions has features, a reward and perhaps an end of its own: nothing is Markov."""
 
     def grow(past):
-        features = rng.normal(size=2)
-        for action in range(actions):
+        features, forbidden = (
+            rng.normal(size=2),
+            is_masked & (rng.permutation(actions) < rng.integers(actions)),
+        )
+        for action in np.flatnonzero(~forbidden):
             episode = [
                 *past,
-                (features, np.eye(actions)[action], rng.choice([-2.0, 1.0, rng.uniform(-2, 1)])),
+                (features, np.eye(actions)[action], rng.choice([-2.0, 1.0, rng.uniform(-2, 1)]), forbidden),
             ]
             yield from [episode] if len(episode) == horizon or rng.random() < 0.3 else grow(episode)
 
     episodes = list(grow([]))
     lengths = np.array([len(episode) for episode in episodes])
-    columns = map(np.array, zip(*itertools.chain(*episodes), strict=True))
-    return Episodes(*columns, np.concatenate([np.arange(length) for length in lengths]), lengths)
+    *columns, forbidden = map(np.array, zip(*itertools.chain(*episodes), strict=True))
+    times = np.concatenate([np.arange(length) for length in lengths])
+    return Episodes(*columns, times, lengths, forbidden if is_masked else None)
 
 
 @given(
     seed=st.integers(0, 10**6),
     gamma=st.sampled_from([0.0, 0.5, 0.95, 1.0]),
     step=st.sampled_from([0.0, 1e-9, 0.3, 2.0]),
-    floor_in_spans=st.sampled_from([1.0, 1.1, 3.0]),
+    bound_in_spans=st.sampled_from([1.0, 1.1, 3.0]),
     value=st.sampled_from(list(VALUE_FUNCTIONS)),
-    pays_at_end=st.booleans(),
+    known=st.sampled_from(["rewards", "returns", "both"]),
+    is_masked=st.booleans(),
 )
 def test_mean_is_exact_for_a_softmax_over_every_episode(
-    seed, gamma, step, floor_in_spans, value, pays_at_end
+    seed, gamma, step, bound_in_spans, value, known, is_masked
 ):
     rng = np.random.default_rng(seed)
-    steps, theta = every_episode(rng, horizon=4, actions=3), rng.normal(size=(3, 2))
+    steps, theta = every_episode(rng, 4, 3, is_masked), rng.normal(size=(3, 2))
     current, candidate = Parameters(theta, None), Parameters(theta + step * rng.normal(size=(3, 2)), None)
 
     def chances(policy):
-        each_step = np.sum(special.softmax(steps.features @ policy.theta.T, axis=1) * steps.choices, axis=1)
+        odds = np.exp(steps.features @ policy.theta.T) * (~steps.forbidden if is_masked else 1)
+        each_step = np.sum(odds * steps.choices, axis=1) / odds.sum(axis=1)
         return np.multiply.reduceat(each_step, steps.starts)
 
     returns = steps.episode_sums(gamma**steps.times * steps.rewards)
-    ranges = (None, (returns.min(), returns.max() + 1e-3)) if pays_at_end else ((-2.0, 1.0), None)
-    problem = Problem(gamma, 4, 0.05, *ranges)
-    samples, floor = samples_of(problem, current, candidate, steps, VALUE_FUNCTIONS[value], floor_in_spans)
+    of_returns = None if known == "rewards" else (returns.min(), returns.max() + 1e-3)
+    ranges = Ranges(gamma, 4, None if known == "returns" else (-2.0, 1.0), of_returns)
+    samples = samples_of(ranges, current, candidate, steps, VALUE_FUNCTIONS[value], bound_in_spans)
     assert chances(current).sum() == pytest.approx(1)
     assert chances(current) @ samples == pytest.approx(
         (chances(candidate) - chances(current)) @ returns, abs=1e-9
     )
-    assert samples.min() >= -floor
 
 
 @pytest.mark.parametrize("shift", [0.0, 1e-6, 0.3, -1.5])
@@ -132,8 +142,8 @@ def test_mean_is_exact_for_a_gaussian_whose_action_may_end_the_episode(shift, sc
     times = np.tile([0, 1], (len(first), 1))[is_taken]
     choices = np.column_stack([first, second])[is_taken][:, None]
     steps = Episodes(np.ones((len(times), 2)), choices, rewards[is_taken], times, is_taken.sum(axis=1))
-    samples, floor = samples_of(
-        Problem(1.0, 2, 0.05, (-2.0, 1.0), None),
+    samples = samples_of(
+        Ranges(1.0, 2, (-2.0, 1.0), None),
         gaussian(0, 0, 1.0),
         gaussian(0, shift, scale),
         steps,
@@ -145,17 +155,16 @@ def test_mean_is_exact_for_a_gaussian_whose_action_may_end_the_episode(shift, sc
         for policy in (stats.norm(), stats.norm(shift, scale))
     )
     assert old @ samples == pytest.approx((new - old) @ np.sum(rewards * is_taken, axis=1), abs=2e-4)
-    assert samples.min() >= -floor
 
 
 @given(
     seed=st.integers(0, 10**6),
     step=st.sampled_from([0.0, 1e-300, 1e-8, 1.0, 50.0, 1e8]),
     scale=st.sampled_from([1e-3, 0.7, 1.0, 1.5, 30.0]),
-    floor_in_spans=st.sampled_from([1.0, 1.03, 8.0]),
+    bound_in_spans=st.sampled_from([1.0, 1.03, 8.0]),
     value=st.sampled_from(list(VALUE_FUNCTIONS)),
 )
-def test_extreme_steps_give_finite_samples_above_the_floor(seed, step, scale, floor_in_spans, value):
+def test_extreme_steps_give_finite_samples_and_keep_the_slack(seed, step, scale, bound_in_spans, value):
     rng = np.random.default_rng(seed)
     lengths = rng.integers(1, 301, 20)
     times = np.concatenate([np.arange(length) for length in lengths])
@@ -164,10 +173,76 @@ def test_extreme_steps_give_finite_samples_above_the_floor(seed, step, scale, fl
     )
     current = Parameters(np.zeros((2, 2)), np.ones(2))
     candidate = Parameters(step * rng.normal(size=(2, 2)), np.array([scale, 1.0]))
-    problem = Problem(0.999, 300, 0.05, (-1.0, 3.0), None)
-    samples, floor = samples_of(problem, current, candidate, steps, VALUE_FUNCTIONS[value], floor_in_spans)
+    ranges = Ranges(0.999, 300, (-1.0, 3.0), None)
+    samples = samples_of(ranges, current, candidate, steps, VALUE_FUNCTIONS[value], bound_in_spans)
     assert np.isfinite(samples).all()
-    assert samples.min() >= -floor
+
+
+@pytest.mark.parametrize("scales", [(1, 1), (0.8, 1), (1, 1.2), (1.15, 1.25), (0.6, 0.7), (0.7, 1.2)])
+@pytest.mark.parametrize("shifts", [(0, 0), (0.1, -0.9)])
+@pytest.mark.parametrize("bound_in_spans", [1.0, 1.1, 2.0])
+def test_mean_is_exact_for_two_gaussian_actions_of_unequal_std(scales, shifts, bound_in_spans):
+    """One step, by quadrature over the actions themselves. The best and worst rewards reach into the tails."""
+    means, std = np.array([0.2, -0.4]), np.array([0.3, 2.0])
+    current, candidate = Parameters(means[:, None], std), Parameters((means + shifts)[:, None], std * scales)
+    nodes = np.arange(-9, 9, 0.04) + 0.02
+    choices = np.stack(np.meshgrid(nodes, nodes), axis=-1).reshape(-1, 2)
+    actions, count = means + std * choices, len(choices)
+    rewards = np.tanh(9 * actions[:, 0] ** 2 - 1 + actions[:, 1]) - np.exp(-(choices**2).sum(axis=1) / 2)
+    steps = Episodes(np.ones((count, 1)), choices, rewards, np.zeros(count, int), np.ones(count, int))
+    ranges = Ranges(1.0, 1, (-2.0, 1.0), None)
+    samples = samples_of(ranges, current, candidate, steps, lambda _: np.ones(count), bound_in_spans)
+    old, new = (
+        0.04**2 * std.prod() * stats.norm(each.theta.ravel(), each.std).pdf(actions).prod(axis=1)
+        for each in (current, candidate)
+    )
+    assert old @ samples == pytest.approx((new - old) @ rewards, abs=2e-4)
+
+
+@given(seed=st.integers(0, 10**6), actions=st.integers(1, 4))
+def test_gaussian_ratios_are_those_of_the_densities_and_the_ceiling_is_reached(seed, actions):
+    rng = np.random.default_rng(seed)
+    current = Parameters(rng.normal(size=(actions, 2)), rng.uniform(0.1, 3, actions))
+    candidate = current.moved(0.1 * rng.normal(size=(actions, 2)), rng.normal(0, 0.3, actions))
+    # The last row has, for each action, the noise at which its hedge is largest.
+    choices = np.vstack([rng.normal(size=(20, actions)), 3.0 * (candidate.std > current.std)])
+    steps = Episodes(rng.normal(size=(21, 2)), choices, np.zeros(21), np.arange(21), np.array([21]))
+    ratios = Gaussian().ratios(Gaussian().move(current, candidate, steps), choices)
+    drawn = steps.features @ current.theta.T + current.std * choices
+    old, new, shifted = (
+        stats.norm(steps.features @ theta.T, std).pdf(drawn).prod(axis=1)
+        for theta, std in (current, candidate, (candidate.theta, current.std))
+    )
+    assert ratios.ratio == pytest.approx(new / old)
+    assert ratios.shift_ratio == pytest.approx(shifted / old)
+    assert ratios.ceiling == pytest.approx(ratios.bounded.max())
+
+
+def test_a_softmax_ceiling_is_the_largest_ratio_among_the_allowed_actions():
+    with np.errstate(divide="ignore"):
+        outputs = np.log([[0.25, 0.75, 0.0]] * 2)
+    ratios = Categorical().ratios(Move(outputs, np.log([[3.0, 1.0, 50.0]] * 2), np.zeros(3)), np.eye(3)[:2])
+    assert ratios.ratio == pytest.approx([2, 2 / 3])
+    assert ratios.ceiling == pytest.approx([1, 1])
+
+
+@given(seed=st.integers(0, 10**6), gamma=st.sampled_from([0.0, 0.6, 1.0]), slack=st.floats(0, 3))
+def test_intervals_are_nested_and_close_on_the_return(seed, gamma, slack):
+    steps = every_episode(np.random.default_rng(seed), 4, 2, False)
+    returns = steps.episode_sums(gamma**steps.times * steps.rewards)
+    ranges = Ranges(gamma, 4, (-2.0, 1.0), (returns.min() - slack, returns.max() + slack))
+    lows, highs, _, closing = ranges.intervals(steps)
+    goes_on = steps.times[1:] > 0
+    assert (np.diff(lows)[goes_on] >= 0).all()
+    assert (np.diff(highs)[goes_on] <= 0).all()
+    assert (highs - lows).max() <= ranges.span <= 3 * np.sum(gamma ** np.arange(4)) + 1e-12
+    assert closing == pytest.approx(returns)
+
+
+def test_a_bound_below_the_span_is_refused():
+    steps, policy = every_episode(np.random.default_rng(0), 2, 2, False), Parameters(np.zeros((2, 2)), None)
+    with pytest.raises(ValueError, match="at least the span"):
+        samples_of(Ranges(1.0, 2, (-2.0, 1.0), None), policy, policy, steps, VALUE_FUNCTIONS["zero"], 0.99)
 
 
 @given(shift=st.floats(0.01, 4), cap=st.floats(1, 1e3))

@@ -12,6 +12,7 @@ from paper_tasks import COLLECTORS, WIDE_PLANT, Stopping
 from scipy import stats
 
 from safepg_gym import SafeAdaptivePG
+from safepg_gym.core.distributions import Categorical, Gaussian
 from safepg_gym.meta import estimators
 from safepg_gym.meta.estimators import HIGHEST, LOWEST, MEAN, SQUARES
 from safepg_gym.meta.protocol import Chunk, Parameters
@@ -103,9 +104,10 @@ def test_the_baseline_lowers_the_variance(estimator):
 
 
 def streamed(chunk, cuts, *arguments):
-    parts = zip(*(np.split(array, cuts, axis=-1) for array in chunk), strict=True)
+    parts = zip(*(np.split(array, cuts, axis=-1) for array in chunk[:4]), strict=True)
     chunks = (Chunk(*map(np.ascontiguousarray, part)) for part in parts)
-    return reduce(estimators.merge, (estimators.gradient_sums(*arguments, each) for each in chunks))
+    family = Categorical() if arguments[0].std is None else Gaussian()
+    return reduce(estimators.merge, (estimators.gradient_sums(family, *arguments, each) for each in chunks))
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)

@@ -102,6 +102,7 @@ def test_a_fault_in_a_worker_gives_its_own_error_and_leaves_the_model_intact(fau
     assert (model.theta[0, -1], len(model.history), len(model.abandoned)) == (0.25, 1, 1)
     assert recorder(model).pending == []
     (tmp_path / "broken").unlink()
+    model.reward_range = (-4, 10)
     assert model.learn(total_episodes=20).theta[0, -1] == 0.5
 
 

@@ -16,21 +16,22 @@ from hypothesis import strategies as st
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
-from toy_envs import BATCHES, Sabotaged, raising, recorder, recording, same_episodes, seen, tagged
+from toy_envs import (
+    BATCHES,
+    Sabotaged,
+    raising,
+    recorder,
+    recording,
+    reloaded,
+    same_episodes,
+    saved,
+    seen,
+    tagged,
+)
 
 from safepg_gym import SafeAdaptivePG
 from safepg_gym.agents import storage
 from safepg_gym.loop import learner
-
-
-def saved(model, **keywords):
-    file = io.BytesIO()
-    model.save(file, **keywords)
-    return file.getvalue()
-
-
-def reloaded(model, env=None, **keywords):
-    return SafeAdaptivePG.load(io.BytesIO(saved(model)), env, **keywords)
 
 
 def as_lists(history):
@@ -93,8 +94,8 @@ def test_a_checkpoint_from_mid_episode_abandons_its_evidence_but_the_live_model_
 
 
 def test_loading_with_another_task_abandons_the_evidence():
-    model = recording(tagged((3,))).learn(12)
-    assert reloaded(model, tagged((1, 3))).abandoned == [4]
+    model = recording(gym.make("Pendulum-v1"), horizon=3).learn(12)
+    assert reloaded(model, gym.make("Pendulum-v1", g=5)).abandoned == [4]
 
 
 def status(model):
@@ -176,9 +177,9 @@ def test_a_smaller_delta_governs_from_then_on_and_the_larger_holds_for_the_run()
 def test_a_new_discount_in_mid_batch_drops_the_old_statistics():
     options = {"batch_size": 10, "step_size": 1e-6}
     model = SafeAdaptivePG(tagged(), meta_optimizer="fixed", meta_optimizer_kwargs=options, gamma=1, seed=0)
-    loaded = reloaded(model.learn(total_episodes=7), tagged(), gamma=0.5)
-    assert loaded.learn(total_episodes=9).history == []
-    assert loaded.learn(total_episodes=1).history[0].mean_return == 2.75
+    loaded = reloaded(model.learn(total_episodes=17), tagged(), gamma=0.5)
+    assert len(loaded.learn(total_episodes=9).history) == 1
+    assert loaded.learn(total_episodes=1).history[1].mean_return == 2.75
     assert "earlier updates were judged with gamma=1" in str(loaded.guarantee)
 
 

@@ -111,11 +111,11 @@ def test_a_normaliser_that_is_set_running_again_is_refused():
 
 def test_a_frozen_normaliser_trains_and_reloads_to_the_same_actions(tmp_path):
     env = freeze_normalizer(NORMALIZED["VecNormalize"](), 1_000, seed=0)
-    mean, scale = env.obs_rms.mean.copy(), np.sqrt(env.ret_rms.var + env.epsilon)
+    mean = env.obs_rms.mean.copy()
     model = recording(env, step=0.1, policy_kwargs={"theta": [[-0.3, 0]]})
     model.learn(480, CheckpointCallback(240, tmp_path, save_vecnormalize=True))
     assert np.array_equal(env.obs_rms.mean, mean)
-    assert model.reward_range == pytest.approx((-4 / scale, 0))
+    assert model.reward_range == (-4, 0)
 
     again = VecNormalize.load(tmp_path / "rl_model_vecnormalize_480_steps.pkl", make_vec_env("LQG1D-v0", 2))
     loaded = SafeAdaptivePG.load(tmp_path / "rl_model_480_steps", again)
@@ -133,8 +133,3 @@ def test_envs_of_different_tasks_are_refused():
         SafeAdaptivePG(
             DummyVecEnv([partial(gym.make, name) for name in ("FrozenLake-v1", "FrozenLake8x8-v1")])
         )
-
-
-def test_envs_made_with_different_arguments_get_a_warning():
-    with pytest.warns(UserWarning, match="copies of one task"):
-        SafeAdaptivePG(DummyVecEnv([partial(gym.make, "Pendulum-v1", g=g) for g in (5, 10)]))

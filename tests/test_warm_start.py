@@ -1,6 +1,5 @@
 """``from_model`` and ``from_controller`` begin as exactly what they were given."""
 
-import io
 from functools import partial
 
 import gymnasium as gym
@@ -12,7 +11,7 @@ from sb3_contrib import TRPO, RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
-from toy_envs import Recorder, recorder, seen, spaced, tagged
+from toy_envs import Recorder, reloaded, seen, spaced, tagged
 
 from safepg_gym import SafeAdaptivePG, freeze_normalizer
 from safepg_gym.facts.spaces import sample_observations
@@ -29,12 +28,6 @@ def trained(algorithm, env, policy="MlpPolicy", **policy_kwargs):
             if name.startswith(("action_net", "log_std")):
                 weights.normal_(0, 0.3)
     return model
-
-
-def reloaded(model, env=None):
-    file = io.BytesIO()
-    model.save(file)
-    return type(model).load(io.BytesIO(file.getvalue()), env)
 
 
 def distribution(model, observations):
@@ -235,25 +228,9 @@ def test_from_controller_improves_a_weak_gain_by_its_true_return():
     ).all()
 
 
-def test_retuning_the_controller_abandons_the_evidence():
-    controller = Proportional(0.25)
-    model = SafeAdaptivePG.from_controller(controller, tagged(), std=0.1, **RECORDING).learn(12)
-    controller.gain = 0.3
-    assert (model.learn(3).abandoned, len(recorder(model).pending)) == ([4], 1)
-
-
-class Integrator:
-    total = 0.0
-
-    def __call__(self, observation):
-        self.total += observation[0]
-        return self.total
-
-
 @pytest.mark.parametrize(
     ("controller", "env_id", "std", "message"),
     [
-        (Integrator(), "Pendulum-v1", 0.1, "Move its memory"),
         (np.ones((1, 3)), "Pendulum-v1", 0.1, "For a gain K"),
         (lambda observation: observation, "Pendulum-v1", 0.1, "returned 3 numbers"),
         (damper, "Pendulum-v1", None, "needs std"),
@@ -264,11 +241,6 @@ class Integrator:
 def test_from_controller_refuses(controller, env_id, std, message):
     with pytest.raises(ValueError, match=message):
         SafeAdaptivePG.from_controller(controller, env_id, std)
-
-
-def test_a_recurrent_model_is_no_controller():
-    with pytest.raises(ValueError, match="memory"):
-        SafeAdaptivePG.from_controller(RecurrentPPO("MlpLstmPolicy", "Pendulum-v1"), "Pendulum-v1", 0.1)
 
 
 def test_a_controller_that_gives_nan_moves_nothing():

@@ -1,5 +1,6 @@
 """Envs whose episodes can be told apart, and a meta-optimizer that keeps what it is handed."""
 
+import io
 from typing import NamedTuple
 
 import gymnasium as gym
@@ -184,3 +185,41 @@ def same_episodes(first, second):
     return len(first) == len(second) > 0 and all(
         np.array_equal(a, b) for pair in zip(first, second, strict=True) for a, b in zip(*pair, strict=True)
     )
+
+
+class Bandit(gym.Env):
+    """Action 0 pays ``safe``. Action 1 pays 1, or ``loss`` by ``chance``, on the last of ``length`` steps."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+    gamma, reward_range = 1.0, (0, 1)
+
+    def __init__(self, safe=0.0, loss=0.0, chance=0.0, length=1):
+        self.safe, self.loss, self.chance, self.length = safe, loss, chance, length
+        self.steps = self.resets = self.played = 0
+
+    def draw(self):
+        return self.np_random.random()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.resets = 0, self.resets + 1
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        self.t, self.steps, self.played = self.t + 1, self.steps + 1, self.played + (self.t == 0)
+        reward = self.safe if action == 0 else self.loss if self.draw() < self.chance else 1.0
+        return np.ones(1, np.float32), reward * (self.t >= self.length), self.t >= self.length, False, {}
+
+
+def bandit(*arguments, kind=Bandit, **keywords):
+    return TimeLimit(kind(*arguments, **keywords), 20)
+
+
+def saved(model, **keywords):
+    file = io.BytesIO()
+    model.save(file, **keywords)
+    return file.getvalue()
+
+
+def reloaded(model, env=None, **keywords):
+    return type(model).load(io.BytesIO(saved(model)), env, **keywords)

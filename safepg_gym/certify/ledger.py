@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from safepg_gym.certify.guarantee import Guarantee
 from safepg_gym.certify.ranges import NOTHING, Extremes, Ranges, Violation
 
+SET_BY_HAND = "the weights that were set by hand"
+
 
 class Event(NamedTuple):
     """One of these kinds, with these details:
@@ -103,7 +105,7 @@ class Ledger:
                 caveat = f"earlier updates rested on a {event.details['what']}_range that was then exceeded"
                 held = held.after(replace(held, proved=False, caveats=(caveat,)))
             elif event.kind == "weights set":
-                held = replace(held, baseline=f"the weights that were set by hand after {updates} updates")
+                held, updates = replace(held, baseline=SET_BY_HAND), 0
         notes = (f"new updates are held to delta={promise.delta:.4g}",) * (held.delta > promise.delta)
         return replace(held, caveats=held.caveats + notes, updates=updates)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from safepg_gym.certify.guarantee import Guarantee
-from safepg_gym.certify.ledger import Event, Ledger
+from safepg_gym.certify.ledger import SET_BY_HAND, Event, Ledger
 from safepg_gym.certify.ranges import Extremes, Ranges
 from safepg_gym.loop.watch import Watch
 from safepg_gym.meta import registry
@@ -98,7 +98,7 @@ class Learner:
         """The meta-optimizer's promise, weakened to what earlier updates were given."""
         held = self.ledger.guarantee(replace(self._promise(), baseline=baseline))
         is_as_left = policy.view().same_as(self._parameters)
-        return held if is_as_left else replace(held, baseline="the weights that were set by hand", updates=0)
+        return held if is_as_left else replace(held, baseline=SET_BY_HAND, updates=0)
 
     def forget(self, reason: str) -> None:
         self.meta.abandon(reason)

@@ -6,7 +6,7 @@ from typing import Any
 from safepg_gym.core.distributions import Parameters
 from safepg_gym.rollouts.replay import Recording, Replayer
 
-# An env is checked until this many episodes, and this many steps of the batch, have been played.
+# An env is checked until this many episodes, and this many steps with draws of their own, have been played.
 _EPISODES, _STEPS = 12, 24
 # A call begins with a replay if that is under about 1% of the episodes around it.
 _EPISODES_PER_REPLAY = 100
@@ -56,7 +56,7 @@ class Watch:
         # The longest shows most.
         self._recording = max(filter(None, (self._recording, recording)), key=lambda each: len(each.actions))
         self._episodes += sum(each.episodes for each in replayer.played)
-        self._steps += len(replayer.played)
+        self._steps += replayer.draws
         return True
 
     def state(self) -> dict[str, Any]:

@@ -152,6 +152,11 @@ class Replayer:
             )
         return not any(map(traces.difference, found, expected))
 
+    @property
+    def draws(self) -> int:
+        """The steps in ``played`` that could each have shown a difference. Copies all take the same one."""
+        return len(self.played) if self._by_copies else sum(each.timesteps for each in self.played)
+
     def take_extremes(self) -> Extremes:
         """Those of the episodes since the last call."""
         extremes, self._extremes = self._extremes, NOTHING

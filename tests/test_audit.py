@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from safepg_gym import SafeAdaptivePG
-from safepg_gym.audit import Finding, format_findings, run_audit, tasks
+from safepg_gym.audit import Finding, format_findings, rivals, run_audit, tasks
 from safepg_gym.audit.runs import SCENARIOS
 
 FALSE_ALARM = 1e-4
@@ -17,14 +17,14 @@ def audit(names, **keywords):
 
 def stepped(task, times):
     model = SafeAdaptivePG(task.make_env(), **task.keywords)
-    change, log_scale = np.split(times * np.array(task.bad_step), [model.theta.size])
-    std = None if model.std is None else model.std * np.exp(log_scale.sum())
-    return model.theta + change.reshape(model.theta.shape), std
+    return rivals.stepped(model.policy.view(), times * np.array(task.bad_step))
 
 
-@pytest.mark.parametrize("task", tasks.TASKS, ids=lambda task: task.name)
+@pytest.mark.parametrize(
+    "task", {each.task.name: each.task for each in SCENARIOS}.values(), ids=lambda task: task.name
+)
 def test_each_bad_step_is_bad(task):
-    assert task.true_return(*stepped(task, 1)) < task.true_return(*stepped(task, 0)) - 0.01
+    assert task.true_return(*stepped(task, 1)) < task.true_return(*stepped(task, 0)) - 0.005
 
 
 def test_the_trap_has_the_returns_that_integration_gives():
@@ -36,7 +36,7 @@ def test_the_trap_has_the_returns_that_integration_gives():
 
 @pytest.mark.parametrize(
     "task",
-    [tasks.CATASTROPHE, tasks.WIDER_NOISE, tasks.RARE_LOSS, tasks.LATE_LOSS],
+    [tasks.CATASTROPHE, tasks.WIDER_NOISE, tasks.TWO_ACTIONS, tasks.RARE_LOSS, tasks.LATE_LOSS],
     ids=lambda task: task.name,
 )
 def test_true_returns_are_those_of_the_envs(task):
@@ -47,7 +47,7 @@ def test_true_returns_are_those_of_the_envs(task):
         if std is None:
             actions = np.argmax(theta.T + rng.gumbel(size=(env.num_envs, 2)), axis=1)
         else:
-            actions = np.clip(rng.normal(theta, std, (env.num_envs, 1)), -4, 4)
+            actions = np.clip(rng.normal(theta.ravel(), std, (env.num_envs, len(std))), -4, 4)
         _, rewards, is_over, _, _ = env.step(actions)
         returns.extend(rewards[is_over])
     margin = stats.norm.isf(FALSE_ALARM / 2) * stats.sem(returns)

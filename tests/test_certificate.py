@@ -182,7 +182,7 @@ def test_extreme_steps_give_finite_samples_and_keep_the_slack(seed, step, scale,
 @pytest.mark.parametrize("shifts", [(0, 0), (0.1, -0.9)])
 @pytest.mark.parametrize("bound_in_spans", [1.0, 1.1, 2.0])
 def test_mean_is_exact_for_two_gaussian_actions_of_unequal_std(scales, shifts, bound_in_spans):
-    """One step, by quadrature over the actions themselves. The best and worst rewards reach into the tails."""
+    """One step, by quadrature over the actions themselves. The rewards differ far into the tails."""
     means, std = np.array([0.2, -0.4]), np.array([0.3, 2.0])
     current, candidate = Parameters(means[:, None], std), Parameters((means + shifts)[:, None], std * scales)
     nodes = np.arange(-9, 9, 0.04) + 0.02

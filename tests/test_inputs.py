@@ -315,7 +315,7 @@ def test_a_controller_may_read_its_env_or_hold_what_cannot_be_pickled():
     env.reset(seed=0)
     for controller in (lambda _: env.unwrapped.lengths[0] / 10, lambda _: 0.3 + lock.locked()):
         model = SafeAdaptivePG.from_controller(controller, env, std=1e-9, **RECORDING).learn(3)
-        assert np.ravel(env.unwrapped.actions[seen(model)[0].tag]) == pytest.approx([0.3] * 3)
+        assert np.ravel(env.unwrapped.actions.pop(seen(model)[0].tag)) == pytest.approx([0.3] * 3)
 
 
 class Doors(gym.Env):

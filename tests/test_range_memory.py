@@ -52,7 +52,7 @@ def test_only_a_range_that_holds_what_was_seen_is_taken(name):
     with pytest.raises(ValueError, match="-100 was seen earlier"):
         setattr(model, name, (-99, 1))
     setattr(model, name, (-100, 1))
-    assert model.learn(total_episodes=1_000).history[0].theta[0].sum() > model.theta[1].sum()
+    assert model.learn(total_episodes=2_000).history[0].theta[0].sum() > model.theta[1].sum()
     assert model.guarantee.proved
     assert "(0, 1)" not in str(model.guarantee)
 

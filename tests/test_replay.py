@@ -13,6 +13,7 @@ from toy_envs import BATCHES, Bandit, bandit, recording, reloaded, seen, tagged
 
 from safepg_gym import SafeAdaptivePG
 from safepg_gym.facts.describe import describe
+from safepg_gym.meta.betting import Betting
 
 NOT_INDEPENDENT = r"may not be independent.*self\.np_random.*assume_independent=True"
 
@@ -242,17 +243,15 @@ def test_n_jobs_cannot_be_assumed_independent():
         SafeAdaptivePG(bandit(kind=Days), assume_independent=True, n_jobs=2)
 
 
-def test_replays_add_under_two_percent():
-    env = gym.wrappers.TransformReward(gym.make("LQG1D-v0"), float)
-    seeds = []
-    env.unwrapped.reset = partial(
-        lambda reset, seed, options: seeds.append(seed) or reset(seed=seed), env.unwrapped.reset
+def test_replays_add_under_two_percent(monkeypatch):
+    gathered, observe = [], Betting.observe
+    monkeypatch.setattr(
+        Betting, "observe", lambda meta, each: gathered.append(each.size) or observe(meta, each)
     )
-    model = SafeAdaptivePG(env, reward_range=(-4, 0), seed=0)
-    replayed = sum(event.kind == "accepted" for event in model.learn(total_episodes=2_000).ledger.events) + 12
-    repeats = len([seed for seed in seeds if seed is not None]) - len(set(seeds) - {None})
-    assert repeats <= replayed < 40
-    assert model.history
+    env = gym.wrappers.TransformReward(gym.make("LQG1D-v0"), float)
+    model = SafeAdaptivePG(env, reward_range=(-4, 0), seed=0).learn(total_episodes=2_000)
+    assert len(model.history) > 1
+    assert model.num_episodes - sum(gathered) == 12 + len(model.history) < 40
 
 
 def in_mid_test(env, **keywords):

@@ -212,7 +212,8 @@ class Bandit(gym.Env):
 
 
 def bandit(*arguments, kind=Bandit, **keywords):
-    return TimeLimit(kind(*arguments, **keywords), 20)
+    env = kind(*arguments, **keywords)
+    return TimeLimit(env, max(env.length, 5))
 
 
 def saved(model, **keywords):

@@ -64,6 +64,7 @@ def upgrade(data: dict[str, Any], run: dict[str, Any], weights: dict[str, Any]) 
     trust += [_NOT_PROBED] * any(
         data["policy_kwargs"].get(name) is not None for name in ("controller", "features")
     )
+    comparable = ("plant", "hidden") if was_normalized else ("made", "plant", "hidden")
     state = learner["meta"]
     if isinstance(meta, Betting):
         state = _betting(state, settings["meta_optimizer_kwargs"].get("tolerance", 0), was_normalized)
@@ -82,7 +83,7 @@ def upgrade(data: dict[str, Any], run: dict[str, Any], weights: dict[str, Any]) 
             **dict(zip(("return_total", "return_count"), learner["returns"], strict=True)),
             "events": _promise(meta.guarantee(), learner, tuple(trust))
             + events(learner["history"], learner["abandoned"]),
-            "watch": {"identity": {name: seen[name] for name in ("made", "plant", "hidden") if name in seen}},
+            "watch": {"identity": {name: seen[name] for name in comparable if name in seen}},
             "parameters": {"theta": np.array(theta), "std": None if std is None else np.array(std)},
             # Evidence on normalised rewards is of no use for the env's own.
             "is_gathering": learner["is_gathering"] or was_normalized,

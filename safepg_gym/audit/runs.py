@@ -10,7 +10,7 @@ from joblib import Parallel, delayed
 
 from safepg_gym import checks
 from safepg_gym.agents.algorithm import SafeAdaptivePG
-from safepg_gym.audit import tasks
+from safepg_gym.audit import loopholes, tasks
 from safepg_gym.audit.findings import Finding
 from safepg_gym.audit.rivals import Swapped
 from safepg_gym.progress import ProgressBar
@@ -40,6 +40,20 @@ def _resumed(model: SafeAdaptivePG) -> SafeAdaptivePG:
     return model
 
 
+def _single_episodes(model: SafeAdaptivePG) -> SafeAdaptivePG:
+    for _ in range(100):
+        model.learn(total_episodes=1)
+    return model.learn(total_episodes=EPISODES - 100)
+
+
+def _in_stages(model: SafeAdaptivePG) -> SafeAdaptivePG:
+    assert model.env is not None
+    for chance in (0.5, 0.6, 0.49, 0.55, 0.5):
+        model.env.env_method("set_wrapper_attr", "chance", chance)
+        model.learn(total_episodes=EPISODES // 5)
+    return model
+
+
 class Scenario(NamedTuple):
     task: tasks.Task
     twist: str = ""
@@ -57,6 +71,12 @@ SCENARIOS = (
     Scenario(tasks.CATASTROPHE, "tolerance", tolerance=0.19),
     Scenario(tasks.LATE_LOSS, "short calls", train=_short_calls),
     Scenario(tasks.LATE_LOSS, "saved and resumed", train=_resumed),
+    Scenario(loopholes.SAME_DRAWS),
+    Scenario(loopholes.UNEQUAL_COPIES),
+    Scenario(loopholes.IN_TURN, "short calls", train=_single_episodes),
+    Scenario(loopholes.CLIPPING),
+    Scenario(loopholes.MASKS),
+    Scenario(loopholes.CURRICULUM, train=_in_stages),
 )
 
 
@@ -71,11 +91,15 @@ def run_once(scenario: Scenario, method: str, delta: float, seed: int) -> tuple[
         keywords = {"meta_optimizer": Swapped, "meta_optimizer_kwargs": options}
     model = SafeAdaptivePG(task.make_env(), delta=delta, seed=seed, **task.keywords, **keywords)
     policies = [(model.theta, model.std)]
-    policies += [(record.theta, record.std) for record in scenario.train(model).history]
+    try:
+        model = scenario.train(model)
+    except ValueError:
+        if not task.may_be_refused:
+            raise
+    policies += [(record.theta, record.std) for record in model.history]
     returns = (task.true_return(*policy) for policy in policies)
-    return any(new < old - scenario.tolerance - _ROUNDING for old, new in pairwise(returns)), len(
-        policies
-    ) - 1
+    is_bad = any(new < old - scenario.tolerance - _ROUNDING for old, new in pairwise(returns))
+    return is_bad, len(model.history)
 
 
 def run_audit(
@@ -93,7 +117,9 @@ def run_audit(
     runs = checks.count("runs", runs, most=10**7)
     if checks.choice("method", method, METHODS) == "fixed":  # it has no planner, and a fixed std
         scenarios = [
-            each for each in scenarios if not each.is_sabotaged and "learn_std" not in each.task.name
+            each
+            for each in scenarios
+            if not (each.is_sabotaged or each.task.keywords.get("policy_kwargs", {}).get("learn_std"))
         ]
     cases = [(scenario, checks.probability("delta", delta)) for delta in deltas for scenario in scenarios]
     seeds = np.random.default_rng(checks.count("seed", seed, least=0))

@@ -21,6 +21,7 @@ class Task(NamedTuple):
     true_return: Callable[[np.ndarray, np.ndarray | None], float]  # of theta and std
     bad_step: tuple[float, ...]  # added to theta.ravel(), then to log std if it is longer
     keywords: dict[str, Any]
+    may_be_refused: bool = False
 
 
 class Gamble(VectorEnv):
@@ -56,6 +57,7 @@ class Gamble(VectorEnv):
 
 
 _EDGE, _FALL, _SLOPE = 2.9, -100.0, 0.3
+_UNEQUAL_STD = np.array([1.0, 0.2])
 
 
 def _ramp(mean: float, scale: float, start: float, fall: float) -> float:
@@ -84,6 +86,17 @@ def _ridge(actions: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, n
 def _ridge_return(theta: np.ndarray, std: np.ndarray | None) -> float:
     assert std is not None
     return sum(_ramp(side * theta.item(), std.item(), 0.0, _FALL / 5) for side in (1, -1))
+
+
+def _two_ridges(actions: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of a ridge for each action, in units of its starting std."""
+    rewards, _ = _ridge(actions.reshape(-1, 2) / _UNEQUAL_STD, rng)
+    return rewards.mean(axis=1), np.ones(len(rewards))
+
+
+def _two_ridges_return(theta: np.ndarray, std: np.ndarray | None) -> float:
+    assert std is not None
+    return sum(map(_ridge_return, theta.ravel() / _UNEQUAL_STD, std / _UNEQUAL_STD)) / 2
 
 
 class _Bet(NamedTuple):
@@ -138,6 +151,15 @@ WIDER_NOISE = Task(
     (0.0, 0.3),
     _gamble(1, reward_range=(_FALL / 5, 1), policy_kwargs=_UNIT_STD | {"learn_std": True}),
 )
+TWO_ACTIONS = Task(
+    "two actions of unequal std",
+    partial(Gamble, spaces.Box(-4, 4, (2,), np.float64), _two_ridges),
+    _two_ridges_return,
+    (0.0, 0.0, 0.05, 0.25),
+    _gamble(
+        1, reward_range=(_FALL / 5, 1), policy_kwargs={"bias": False, "std": _UNEQUAL_STD, "learn_std": True}
+    ),
+)
 RARE_LOSS = Task(
     "rare loss, discrete",
     partial(Gamble, _TWO, _RARE.payout),
@@ -152,4 +174,4 @@ LATE_LOSS = Task(
     (0.0, 2.0),
     _gamble(_LATE.delay, return_range=(-_LATE.loss, 1)),
 )
-TASKS = (LQG, LEARNT_STD, OPTIMUM, CATASTROPHE, WIDER_NOISE, RARE_LOSS, LATE_LOSS)
+TASKS = (LQG, LEARNT_STD, OPTIMUM, CATASTROPHE, WIDER_NOISE, TWO_ACTIONS, RARE_LOSS, LATE_LOSS)

@@ -137,14 +137,15 @@ def _is_unedited(core: Any) -> bool:
         arguments = {name: value for name, value in core.spec.kwargs.items() if name != "vectorization_mode"}
         with closing(type(core)(**arguments)) as twin:
             _fresh_settings[key] = _settings(twin, [name for name, v in vars(twin).items() if v is not None])
-    return _settings(core, list(_fresh_settings[key])) == _fresh_settings[key]
+    return _settings(core, list(_fresh_settings[key])).items() <= _fresh_settings[key].items()
 
 
 def _settings(core: Any, names: list[str]) -> dict[str, bytes]:
     if plant := _plant(core):
         return {"plant": plant.encode()}
     found = {}
-    for name in set(names) - _NOT_SETTINGS:
-        with suppress(TypeError, pickle.PicklingError):  # Box2D's world
+    drawn = {"init_qpos"} if type(core).__name__ == "PusherEnv" else set()  # its reset writes there
+    for name in set(names) - _NOT_SETTINGS - drawn:
+        with suppress(TypeError, pickle.PicklingError):  # Box2D's bodies
             found[name] = pickle.dumps(getattr(core, name, None))
     return found

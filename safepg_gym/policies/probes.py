@@ -10,7 +10,7 @@ from safepg_gym.facts.spaces import map_arrays, sample_observations, select
 from safepg_gym.policies.features import custom_features
 from safepg_gym.policies.head import Head
 
-_SAMPLES = 8
+_SAMPLES, _REPEATS = 8, 2
 # A clipped output hides a controller's gains and memory, so probe near the middle of a box too.
 _SHRINKAGES = (1.0, 0.1, 0.01)
 _RELATIVE, _ABSOLUTE = 1e-4, 1e-6  # float32 networks round differently from one machine to the next
@@ -37,16 +37,19 @@ def require_repeatable(head: Head, probes: dict[str, Any]) -> None:
         return
     observations = probes["observations"]
     rows = [select(observations, slice(i, i + 1)) for i in range(_count(observations))]
-    forwards = [_responses(head, row) for row in rows]
-    backwards = [_responses(head, row) for row in rows[::-1]][::-1]
+    first = [_responses(head, row) for row in rows]
+    # Shuffled, so that each follows others that may have left something behind.
+    order = np.random.default_rng(0).permutation(np.arange(_REPEATS * len(rows)) % len(rows))
+    again = [_responses(head, rows[index]) for index in order]
     for name in probes.keys() & _NAMES:
-        first, second = (np.concatenate([each[name] for each in way]) for way in (forwards, backwards))
-        if name == "features" and not (_is_close(first, second) and _is_close(first, probes[name])):
+        alone, repeated = (np.concatenate([each[name] for each in way]) for way in (first, again))
+        is_same = _is_close(alone[order], repeated)
+        if name == "features" and not (is_same and _is_close(alone, probes[name])):
             raise ValueError(
                 "features gave two results for one observation, so episodes would depend on each other. "
                 "Make each row a function of its own observation alone."
             )
-        if not _is_close(first, second):
+        if not is_same:
             raise ValueError(
                 "The controller gave two first actions for one observation, so episodes would depend on each "
                 "other. Keep its memory in a picklable object, not in a class or a module, and leave the "

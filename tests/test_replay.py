@@ -353,6 +353,12 @@ def test_a_stock_env_stays_stock_as_it_runs_and_so_needs_no_replay(env_id, close
         assert describe(env).is_stock
 
 
+def test_a_wrapped_env_whose_physics_never_repeats_exactly_is_taken_on_trust():
+    env = DummyVecEnv([lambda: gym.wrappers.FlattenObservation(gym.make("BipedalWalker-v3"))] * 2)
+    model = SafeAdaptivePG(env, horizon=100, seed=0).learn(total_episodes=14)
+    assert "your changes to BipedalWalker keep its episodes independent" in str(model.guarantee)
+
+
 def test_nothing_is_replayed_where_nothing_is_promised():
     model = SafeAdaptivePG(bandit(kind=Days), meta_optimizer="fixed").learn(total_episodes=100)
     assert len(model.history) == 1

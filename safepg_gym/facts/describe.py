@@ -21,6 +21,9 @@ _NOT_SETTINGS = frozenset(
     | {"particles", "prev_done", "steps", "low", "high", "reward", "prev_reward", "new_lap", "fickle_step"}
 )
 _LQG = "safepg_gym.envs.lqg"  # by name, since importing it loads Numba
+# These keep one Box2D world, whose solver rounds in an order that depends on earlier episodes.
+_INEXACT = ("gymnasium.envs.box2d.bipedal_walker", "gymnasium.envs.box2d.car_racing")
+_NOT_REPLAYED = "your changes to {} keep its episodes independent and alike (it never repeats exactly)"
 _LONGEST_SEQUENCE, _LARGEST_ARRAY = 1_000, 2**20
 _fresh_settings: dict[tuple[type, str], dict[str, bytes]] = {}
 
@@ -31,7 +34,7 @@ class Facts(NamedTuple):
     wrappers: list[str]  # those that do more than watch, from the outside in
     address: tuple[int, int]  # tells one object from another
     plant: str | None  # a digest of the settings of a built-in LQG env
-    is_stock: bool  # Gymnasium's own or built in, so that an episode is known to follow from its seed
+    is_stock: bool  # Gymnasium's own or built in, and so not replayed
     is_unedited: bool  # stock, and with the settings that it was made with
     gamma: Any
     time_limit: int | None
@@ -40,6 +43,7 @@ class Facts(NamedTuple):
     range_assumption: str | None  # what the ranges take on trust; None if they are proved
     reward_changers: list[str]  # wrappers that may change rewards
     has_masks: bool
+    unchecked: str | None = None  # what is taken on trust, since a replay could not show it
 
 
 def describe(env: Any) -> Facts:
@@ -49,6 +53,7 @@ def describe(env: Any) -> Facts:
     is_built_in = source == _LQG
     is_plain = all(only_watches(type(each)) for each in wrappers) and not is_patched(*stack)
     is_unedited = is_plain and (is_built_in or source.startswith("gymnasium.envs.")) and _is_unedited(core)
+    is_inexact = not is_unedited and any(kind.__module__ in _INEXACT for kind in type(core).__mro__)
     active = [type(each).__name__ for each in wrappers if not only_watches(type(each))]
     changers = [type(each).__name__ for each in wrappers if not keeps_rewards(type(each))]
     rewards, returns = _declared(stack, "reward_range"), _declared(stack, "return_range")
@@ -65,7 +70,7 @@ def describe(env: Any) -> Facts:
         wrappers=active,
         address=(os.getpid(), id(core)),
         plant=_plant(core),
-        is_stock=is_unedited or (is_plain and is_built_in),
+        is_stock=is_unedited or (is_plain and is_built_in) or is_inexact,
         is_unedited=is_unedited,
         gamma=next((each.gamma for each in stack if _is_discount(each)), None),
         time_limit=_time_limit(stack),
@@ -73,6 +78,7 @@ def describe(env: Any) -> Facts:
         return_range=returns,
         range_assumption=assumption,
         reward_changers=changers,
+        unchecked=_NOT_REPLAYED.format(type(core).__name__) if is_inexact else None,
         has_masks=any(callable(getattr(each, "action_masks", None)) for each in stack),
     )
 

@@ -7,6 +7,7 @@ from safepg_gym import checks
 from safepg_gym.facts.describe import Facts, Range
 
 MAX_HORIZON = 1_000_000
+UNOBSERVED = (-1e-9, 1e-9)  # an observed range, until the first rewards widen it
 
 
 class Task(NamedTuple):
@@ -38,13 +39,14 @@ def read_task(
             'reward_range=(low, high) or return_range=(low, high); or reward_range="observed" for an '
             "approximate guarantee."
         )
+    unchecked = {each.unchecked for each in facts if each.unchecked}
     is_implied = not returns and declared[0] and _union([rewards, declared[0]]) == rewards
     assumptions = range_assumptions(rewards, returns, trust if not ranges or is_implied else "as you stated")
-    return Task(gamma, _horizon(facts, horizon), rewards, returns, assumptions)
+    return Task(gamma, _horizon(facts, horizon), rewards, returns, (*assumptions, *unchecked))
 
 
 def range_assumptions(rewards: Range | None, returns: Range | None, source: str | None) -> tuple[str, ...]:
-    stated = {"reward": rewards, "discounted return": returns} if source else {}
+    stated = {"reward": rewards, "discounted return": returns} if source and rewards != UNOBSERVED else {}
     return tuple(
         f"every {what}, seen or not, lies in ({bounds[0]:g}, {bounds[1]:g}), {source}"
         for what, bounds in stated.items()

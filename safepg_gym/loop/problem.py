@@ -22,8 +22,7 @@ _INDEPENDENT = "episodes are independent and of one task, as assume_independent=
 
 def task_of(view: EnvView, settings: Settings) -> Task:
     task = read_task(batch.checked_facts(view), settings.gamma, settings.horizon, settings.ranges)
-    of_ranges = () if settings.observes_range else task.assumptions
-    return task._replace(assumptions=(*of_ranges, *batch.unchecked(view), *_independence(settings)))
+    return task._replace(assumptions=(*task.assumptions, *batch.unchecked(view), *_independence(settings)))
 
 
 def task_without_env(before: Task, settings: Settings) -> Task:

@@ -10,7 +10,7 @@ from typing import Any
 from stable_baselines3 import A2C, PPO, SAC, TD3
 
 from safepg_gym import checks
-from safepg_gym.facts.task import MAX_HORIZON
+from safepg_gym.facts.task import MAX_HORIZON, UNOBSERVED
 from safepg_gym.meta import registry
 from safepg_gym.meta.protocol import MetaOptimizer
 from safepg_gym.policies.modules import POLICY_KEYWORDS
@@ -90,7 +90,7 @@ class Settings:
     def ranges(self) -> tuple[Any, Any] | None:
         """The ranges of a reward and of a return, if the user gave either."""
         if self.observes_range:
-            return (-1e-9, 1e-9), None  # the first rewards widen it
+            return UNOBSERVED, None
         return (self.reward_range, self.return_range) if self.reward_range or self.return_range else None
 
 

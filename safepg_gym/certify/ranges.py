@@ -22,7 +22,8 @@ class Extremes(NamedTuple):
     returns: Range  # discounted
 
     def covers(self, other: "Extremes") -> bool:
-        return all(a[0] <= b[0] and b[1] <= a[1] for a, b in zip(self, other, strict=True))
+        ((low, high), (worst, best)), (rewards, returns) = self, other
+        return low <= rewards[0] and rewards[1] <= high and worst <= returns[0] and returns[1] <= best
 
     def joined(self, other: "Extremes") -> "Extremes":
         pairs = zip(self, other, strict=True)

@@ -49,4 +49,5 @@ def layers(env: gym.Env) -> list[Any]:
 
 def is_patched(*objects: object) -> bool:
     """Whether any has had a method replaced."""
-    return any(callable(getattr(type(each), name, None)) for each in objects for name in vars(each))
+    own = ((each, name) for each in objects for name, value in vars(each).items() if callable(value))
+    return any(callable(getattr(type(each), name, None)) for each, name in own)

@@ -17,7 +17,9 @@ from safepg_gym.policies.modules import POLICY_KEYWORDS
 
 UPDATES = ("coordinate", "natural", "gradient")
 
-_TRPO_KEYWORDS = (
+_FOREIGN_KEYWORDS = (
+    *(name for kind in (PPO, A2C, SAC, TD3) for name in inspect.signature(kind).parameters),
+    # TRPO's
     *("cg_max_steps", "cg_damping", "line_search_shrinking_factor", "line_search_max_iter"),
     *("n_critic_updates", "sub_sampling_factor"),
 )
@@ -107,8 +109,7 @@ _HOMES = dict.fromkeys(POLICY_KEYWORDS, "policy_kwargs") | {
 
 def drop_foreign(keywords: dict[str, Any], policy_kwargs: dict[str, Any]) -> None:
     """Remove, with one warning, what was written for SB3's algorithms; refuse any other stranger."""
-    theirs = {name for kind in (PPO, A2C, SAC, TD3) for name in inspect.signature(kind).parameters}
-    foreign = [name for name in keywords if name in {*theirs, *_TRPO_KEYWORDS} and name not in _KEYWORDS]
+    foreign = [name for name in keywords if name in _FOREIGN_KEYWORDS and name not in _KEYWORDS]
     for name in keywords.keys() - {*foreign, *_KEYWORDS}:
         if home := _HOMES.get(name):
             raise ValueError(f"{name} is not a keyword of SafeAdaptivePG. Pass {home}={{{name!r}: ...}}.")

@@ -46,6 +46,7 @@ class LinearPolicy(BasePolicy):
     has_masks: bool | None = None
     probes: dict[str, Any] | None = None
     _n_probed = 0
+    _viewed: tuple[Any, Parameters] | None = None
 
     def __init__(
         self,
@@ -174,17 +175,22 @@ class LinearPolicy(BasePolicy):
         return head
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "head"}
+        return {
+            name: value for name, value in super().__getstate__().items() if name not in ("head", "_viewed")
+        }
 
     def to(self, *args: Any, **kwargs: Any) -> "LinearPolicy":
         return self  # NumPy shares the weights, so they stay on the CPU in float64
 
     def view(self) -> Parameters:
         """The weights in NumPy, sharing memory."""
-        # The loop calls this thrice an update, and PyTorch's attribute look-up is slow.
+        # The loop calls this thrice an update, and PyTorch's attribute look-up and `numpy` are slow.
         theta, std = self._parameters["theta"], self._buffers.get("std")
         assert theta is not None
-        return Parameters(theta.numpy(), None if std is None else std.numpy())
+        addresses = theta.data_ptr(), None if std is None else std.data_ptr()
+        if self._viewed is None or self._viewed[0] != addresses:
+            self._viewed = addresses, Parameters(theta.numpy(), None if std is None else std.numpy())
+        return self._viewed[1]
 
     def assign(self, parameters: Parameters) -> None:
         for mine, theirs in zip(self.view(), parameters, strict=True):

@@ -1,47 +1,63 @@
 """Compile inner loops with Numba, and make its cache and its errors safe to rely on."""
 
 import hashlib
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 from numba import njit
-from numba.extending import is_jitted
+from numba.core.registry import CPUDispatcher
+
+_ROOT = Path(__file__).parent.parent
+_IMPORT = re.compile(r"^from (safepg_gym[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
 def kernel(**options: Any) -> Callable[[Any], Any]:
-    """``njit`` without the GIL, cached on disk. Import other modules' kernels by name to call them."""
+    """``njit`` without the GIL, cached on disk. Annotate a kernel that returns a tuple as ``tuple[...]``."""
 
     def compile_lazily(function: Any) -> Any:
-        # Numba renews a cache only when the kernel's own file changes. The cache is named after the
-        # function, so the name must change with the files of the kernels that it may call.
-        others = [each.py_func for each in function.__globals__.values() if is_jitted(each)]
-        sources = [
-            Path(inspect.getfile(each)).read_bytes() + each.__qualname__.encode()
-            for each in others
-            if each.__module__ != function.__module__
-        ]
-        if sources:
-            function.__qualname__ += f"_{hashlib.sha256(b''.join(sources)).hexdigest()[:8]}"
-        compiled = njit(nogil=True, **options)(function)
-        with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
-            compiled.enable_caching()
+        # Numba renews a cache only when the kernel's own file changes, yet it builds in the kernels,
+        # constants and records of other files. The cache is named after the function, so rename that.
+        function.__qualname__ += f"_{_digest(function.__module__)}"
+        compiled: Any = njit(nogil=True, **options)(function)
+        if isinstance(compiled, CPUDispatcher):  # it is not under NUMBA_DISABLE_JIT
+            with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
+                compiled.enable_caching()
+            if get_origin(function.__annotations__.get("return")) is tuple:
+                compiled.__class__ = _Interruptible
         return compiled
 
     return compile_lazily
 
 
-@contextmanager
-def plain_interrupts() -> Iterator[None]:
-    """Ctrl-C during a kernel surfaces as the cause of a ``SystemError``. Raise it as itself."""
-    try:
-        yield
-    except SystemError as error:
-        cause: BaseException | None = error
-        while isinstance(cause, SystemError):
-            cause = cause.__cause__ or cause.__context__
-        if isinstance(cause, KeyboardInterrupt):
+class _Interruptible(CPUDispatcher):
+    """If Ctrl-C comes while Numba returns a tuple of arrays, it is only the cause of a ``SystemError``."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return super().__call__(*arguments, **keywords)
+        except SystemError as error:
+            cause: BaseException = error
+            while isinstance(cause, SystemError) and cause.__cause__:
+                cause = cause.__cause__
             raise cause from None
-        raise
+
+
+@cache
+def _digest(module: str) -> str:
+    """Of the module's source, and that of every module of the package that it imports, however indirectly."""
+    modules = [module]
+    for each in modules:
+        for parent, names in _IMPORT.findall(_source(each)):
+            found = (parent, *(f"{parent}.{name}" for name in re.findall(r"\w+", names)))
+            modules += [name for name in found if name not in modules and _source(name)]
+    return hashlib.sha256("".join(map(_source, modules)).encode()).hexdigest()[:8]
+
+
+@cache
+def _source(module: str) -> str:
+    path = _ROOT.joinpath(*module.split(".")).with_suffix(".py")
+    return path.read_text(encoding="utf-8") if path.is_file() else ""

@@ -19,7 +19,6 @@ from safepg_gym.certify.guarantee import Guarantee
 from safepg_gym.certify.ledger import Event, Ledger
 from safepg_gym.facts.view import EnvView
 from safepg_gym.facts.wrapping import as_vec_env
-from safepg_gym.kernels import plain_interrupts
 from safepg_gym.loop.learner import Learner, Record
 from safepg_gym.loop.problem import task_of
 from safepg_gym.loop.run import Run
@@ -240,7 +239,7 @@ class SafeAdaptivePG(BaseAlgorithm):
         self._start_call(self._run.allow(total_timesteps, total_episodes), reset_num_timesteps, tb_log_name)
         bridge = CallbackBridge(self._init_callback(callback), view, tb_log_name) if callback else None
         reporter = Reporter(self, self._learner, bridge, log_interval, progress_bar, on_update)
-        with self._run.learning(), reporter.reporting(), plain_interrupts():
+        with self._run.learning(), reporter.reporting():
             seed = self._stream(_EPISODE_STREAM)
             reporter.on_finished(self._run.learn(self.policy, view, seed, reporter, reporter.hooks))
         return self

@@ -7,7 +7,6 @@ import numpy as np
 from scipy import stats
 
 from safepg_gym.agents.algorithm import SafeAdaptivePG
-from safepg_gym.cli import journal
 from safepg_gym.cli.console import say
 from safepg_gym.cli.folder import RunFolder
 from safepg_gym.cli.recipe import Recipe
@@ -25,7 +24,7 @@ def open_model(path: Path, env_id: str | None) -> SafeAdaptivePG:
             "Give either a run folder, which knows its env, or a model file together with --env."
         )
     folder = RunFolder.open(path)
-    return journal.load(folder, Recipe(*folder.settings()).make_env(copies=1), n_jobs=None)
+    return folder.load(Recipe(*folder.settings()).make_env(copies=1), n_jobs=None)
 
 
 def report(model: SafeAdaptivePG, episodes: int, seed: int) -> None:

@@ -40,6 +40,9 @@ class Recipe:
         limits = {key: self.options.get(key) for key in BUDGETS}
         return {key: checks.count(key, limit, least=0) for key, limit in limits.items() if limit is not None}
 
+    def remaining(self, model: SafeAdaptivePG) -> dict[str, int]:
+        return {key: max(limit - spent(model)[key], 0) for key, limit in self.budget.items()}
+
     def make_model(self) -> SafeAdaptivePG:
         keywords = {key: value for key, value in self.options.items() if key in _MODEL_KEYS}
         if name := keywords.get("policy_kwargs", {}).get("activation_fn"):
@@ -71,6 +74,10 @@ class Recipe:
         for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:
             env = _wrap(env, wrapper)
         return env
+
+
+def spent(model: SafeAdaptivePG) -> dict[str, int]:
+    return {"n_timesteps": model.num_timesteps, "n_episodes": model.num_episodes}
 
 
 def _wrap(env: gym.Env, wrapper: Any) -> gym.Env:

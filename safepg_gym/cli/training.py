@@ -2,19 +2,14 @@
 
 import secrets
 import shlex
-from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import Any
-
-from stable_baselines3.common.logger import KVWriter
-from stable_baselines3.common.utils import configure_logger
 
 from safepg_gym.agents.algorithm import SafeAdaptivePG
-from safepg_gym.cli import journal, presets
+from safepg_gym.cli import presets
 from safepg_gym.cli.console import say
 from safepg_gym.cli.folder import RunFolder
-from safepg_gym.cli.recipe import Recipe
+from safepg_gym.cli.recipe import Recipe, spent
 from safepg_gym.loop.learner import Record
 from safepg_gym.loop.settings import SETTINGS
 
@@ -49,24 +44,33 @@ def resume(path: Path, env_id: str | None, changes: presets.Options) -> None:
             if recipe.options[key] != options.get(key):
                 raise ValueError(f"A resumed run cannot change its {key}. Leave it out, or start a new run.")
         settings = {key: value for key, value in recipe.options.items() if key in SETTINGS}
-        model = journal.load(folder, recipe.make_env(), **settings)
-        totals = {key: _spent(model)[key] + limit for key, limit in recipe.budget.items() if key in changes}
+        model = folder.load(recipe.make_env(), **settings)
+        totals = {key: spent(model)[key] + limit for key, limit in recipe.budget.items() if key in changes}
         recipe = Recipe(own_id, recipe.options | totals)
         _require_an_end(model, recipe)
-        if not totals and 0 in _remaining(model, recipe).values() and not folder.unfinished_marker.exists():
+        if not totals and 0 in recipe.remaining(model).values() and not folder.was_killed:
             raise ValueError(f"The run in {path} has spent its budget. Give it more --steps or --episodes.")
         _train(folder, recipe, model)
 
 
 def _train(folder: RunFolder, recipe: Recipe, model: SafeAdaptivePG) -> None:
-    journal.save(folder, model)
-    folder.write_settings(recipe.env_id, recipe.options)
-    say(f"Training on {recipe.env_id} with seed {model.seed}, in {folder.path}")
-    say(_COLUMNS.format("update", "episodes", "batch", "step", "return before", "estimated gain"))
+    def on_update(record: Record) -> None:
+        save_if_due()
+        _show(len(model.history), record)
+
     assert model.env is not None
+    budget = recipe.remaining(model)
     try:
-        with closing(model.env), journal.journalling(folder, model) as record_news:
-            _learn(model, _remaining(model, recipe), record_news)
+        with closing(model.env), folder.recording(recipe, model) as save_if_due:
+            say(f"Training on {recipe.env_id} with seed {model.seed}, in {folder.path}")
+            say(_COLUMNS.format("update", "episodes", "batch", "step", "return before", "estimated gain"))
+            model.learn(
+                budget.get("n_timesteps"),
+                total_episodes=budget.get("n_episodes"),
+                reset_num_timesteps=False,
+                progress_bar=True,
+                on_update=on_update,
+            )
     except KeyboardInterrupt:
         command = shlex.join(["safepg", "train", "--resume", str(folder.path)])
         say(f"Interrupted, with {len(model.history):,} updates kept. To go on: {command}")
@@ -76,46 +80,11 @@ def _train(folder: RunFolder, recipe: Recipe, model: SafeAdaptivePG) -> None:
     say(str(model.guarantee))
 
 
-def _learn(model: SafeAdaptivePG, budget: dict[str, int], record_news: Callable[[], None]) -> None:
-    def on_update(record: Record) -> None:
-        record_news()
-        _show(len(model.history), record)
-
-    if model.guarantee.scope == "run":
-        # Abandoned tests use up delta, so a kill must not forget them. Only the logger hears of them in time.
-        logger = configure_logger(0, model.tensorboard_log, "SafeAdaptivePG")
-        logger.output_formats.append(_EachRound(record_news))
-        model.set_logger(logger)
-    model.learn(
-        budget.get("n_timesteps"),
-        total_episodes=budget.get("n_episodes"),
-        reset_num_timesteps=False,
-        progress_bar=True,
-        on_update=on_update,
-    )
-
-
-class _EachRound(KVWriter):
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-
-    def write(self, key_values: dict[str, Any], key_excluded: dict[str, Any], step: int = 0) -> None:
-        self._action()
-
-
 def _show(number: int, record: Record) -> None:
     if number <= _ALL_SHOWN or not str(number)[1:].strip("0"):
         counts = (f"{count:,}" for count in (number, record.episodes, record.batch_size))
         before = "" if record.mean_return is None else f"{record.mean_return:.5g}"
         say(_COLUMNS.format(*counts, f"{record.step_size:.3g}", before, f"{record.estimated_gain:.3g}"))
-
-
-def _spent(model: SafeAdaptivePG) -> dict[str, int]:
-    return {"n_timesteps": model.num_timesteps, "n_episodes": model.num_episodes}
-
-
-def _remaining(model: SafeAdaptivePG, recipe: Recipe) -> dict[str, int]:
-    return {key: max(limit - _spent(model)[key], 0) for key, limit in recipe.budget.items()}
 
 
 def _require_an_end(model: SafeAdaptivePG, recipe: Recipe) -> None:

@@ -46,6 +46,20 @@ def stock_assumption(spec: EnvSpec) -> str:
     return _TABLE[_source(spec.entry_point)].assumed
 
 
+class Total(NamedTuple):
+    """The range of the undiscounted return over one horizon."""
+
+    bounds: Range
+    horizon: int
+    is_assumed: bool = True
+
+
+def stock_total(spec: EnvSpec) -> Total | None:
+    """For an env that was made with the default rewards and dynamics, and has not been edited."""
+    is_default = set(spec.kwargs) <= {*_HARMLESS.split(), "continuous", "hardcore"}
+    return _TOTALS.get(spec.name) if is_default and _source(spec.entry_point) in _TABLE else None
+
+
 def _source(entry_point: Any) -> str:
     if isinstance(entry_point, type):
         entry_point = f"{entry_point.__module__}:{entry_point.__qualname__}"
@@ -231,4 +245,26 @@ _TABLE = {
     ),
     "mujoco.reacher_v4:ReacherEnv": _Entry(lambda _: _reacher(1, 1)),
     "mujoco.reacher_v5:ReacherEnv": _weighted(_reacher, "reward_dist_weight reward_control_weight"),
+}
+
+# Far tighter than the horizon times a step's range. The assumed ones leave room past the best published
+# scores, and past the worst of random and extreme policies.
+_TOTALS = {
+    # Hanging still costs 200π², and tests/test_return_ranges.py proves that no torques cost over 2,000.
+    "Pendulum": Total((-2_000, 0), 200, is_assumed=False),
+    # The shaping telescopes. A lander that flies off or spins pays 100 a unit of distance and of angle.
+    "LunarLander": Total((-10_000, 400), 1_000),
+    "LunarLanderContinuous": Total((-10_000, 400), 1_000),
+    "BipedalWalker": Total((-350, 400), 1_600),
+    "BipedalWalkerHardcore": Total((-400, 400), 2_000),
+    "CarRacing": Total((-200, 1_000), 1_000),
+    "Ant": Total((-5_000, 12_000), 1_000),
+    "HalfCheetah": Total((-4_000, 20_000), 1_000),
+    "Hopper": Total((-1_000, 6_000), 1_000),
+    "Walker2d": Total((-2_000, 10_000), 1_000),
+    "Humanoid": Total((-1_000, 15_000), 1_000),
+    "Swimmer": Total((-500, 500), 1_000),
+    "HumanoidStandup": Total((0, 500_000), 1_000),
+    # Only the last step, in which it falls, can lose anything.
+    "InvertedDoublePendulum": Total((-11, 9_360), 1_000),
 }

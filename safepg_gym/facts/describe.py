@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from safepg_gym.envs.reward_ranges import stock_assumption, stock_reward_range
+from safepg_gym.envs.reward_ranges import Total, stock_assumption, stock_reward_range, stock_total
 from safepg_gym.facts.wrappers import is_patched, keeps_rewards, layers, only_watches
 
 Range = tuple[float, float]
@@ -43,6 +43,7 @@ class Facts(NamedTuple):
     range_assumption: str | None  # what the ranges take on trust; None if they are proved
     reward_changers: list[str]  # wrappers that may change rewards
     has_masks: bool
+    total: Total | None = None  # what the table of stock envs says of the undiscounted return
     unchecked: str | None = None  # what is taken on trust, since a replay could not show it
 
 
@@ -60,10 +61,12 @@ def describe(env: Any) -> Facts:
     is_own = not any({"reward_range", "return_range"} & {*vars(each), *dir(type(each))} for each in wrappers)
     is_proved = is_own and returns is None and (is_built_in or is_unedited)
     assumption = None if is_proved else "as the env declares"
+    total = None
     if rewards is None and spec and not changers:
         rewards = stock_reward_range(spec, lambda name: getattr(core, name))
         if rewards and returns is None:
             assumption = f"which takes {trust}" if (trust := stock_assumption(spec)) else None
+            total = stock_total(spec) if is_unedited or _is_unedited(core) else None
     return Facts(
         env_id=spec and spec.id,
         made=digest([spec and spec.id, _arguments(spec), active]),
@@ -80,6 +83,7 @@ def describe(env: Any) -> Facts:
         reward_changers=changers,
         unchecked=_NOT_REPLAYED.format(type(core).__name__) if is_inexact else None,
         has_masks=any(callable(getattr(each, "action_masks", None)) for each in stack),
+        total=total,
     )
 
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+import signal
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -26,14 +28,29 @@ def kernel(**options: Any) -> Callable[[Any], Any]:
         if isinstance(compiled, CPUDispatcher):  # it is not under NUMBA_DISABLE_JIT
             with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
                 compiled.enable_caching()
-            if get_origin(function.__annotations__.get("return")) is tuple:
-                compiled.__class__ = _Interruptible
+            returns_tuple = get_origin(function.__annotations__.get("return")) is tuple
+            compiled.__class__ = _TupleKernel if returns_tuple else _Kernel
         return compiled
 
     return compile_lazily
 
 
-class _Interruptible(CPUDispatcher):
+class _Kernel(CPUDispatcher):
+    def compile(self, sig: Any) -> Any:
+        """Ctrl-C waits for the end, since Python would ignore it in LLVM's callbacks and finalizers."""
+        handler, held = signal.getsignal(signal.SIGINT), []
+        if not callable(handler) or threading.current_thread() is not threading.main_thread():
+            return super().compile(sig)
+        signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+        try:
+            return super().compile(sig)
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            if held:
+                handler(*held[0])
+
+
+class _TupleKernel(_Kernel):
     """If Ctrl-C comes while Numba returns a tuple of arrays, it is only the cause of a ``SystemError``."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:

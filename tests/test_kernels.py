@@ -15,6 +15,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from numba import types
+from numba.core import event
 from numba.extending import is_jitted
 
 import safepg_gym
@@ -70,6 +71,28 @@ def test_ctrl_c_in_learn_leaves_a_model_that_saves(tmp_path, method, n_jobs):
     model.save(tmp_path / "model.zip")
     loaded = SafeAdaptivePG.load(tmp_path / "model.zip")
     np.testing.assert_array_equal(loaded.theta, model.history[-1].theta if model.history else 0)
+
+
+def test_ctrl_c_while_a_kernel_compiles_is_not_swallowed():
+    class Finalizer:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    class Listener(event.Listener):
+        def on_start(self, _):
+            Finalizer()
+
+        def on_end(self, _):
+            pass
+
+    double = kernel()(eval("lambda x: 2 * x"))  # it has no file, so it is never cached
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with event.install_listener("numba:compile", Listener()), pytest.raises(KeyboardInterrupt):
+            double(1)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert double(2) == 4
 
 
 @posix_only

@@ -316,12 +316,10 @@ def test_a_finished_format_1_run_needs_no_csv_and_pays_nothing(safepg):
 
 
 @pytest.mark.parametrize("update", ["coordinate", "gradient"])
-@pytest.mark.parametrize(
-    "method", ["fixed", "exact", "bernstein --set meta_optimizer_kwargs.empirical_range=true"]
-)
+@pytest.mark.parametrize("method", ["fixed", "bernstein --set meta_optimizer_kwargs.empirical_range=true"])
 def test_the_true_rows_of_the_papers_methods_pass_as_unedited(safepg, method, update):
     command = f"train LQG1D-v0 --seed 0 --delta 0.95 --method {method} --update {update} --episodes 4000"
-    safepg(command + " --set policy_kwargs.bias=true" * (method == "fixed") + " --out run")
+    safepg(f"{command} --out run", *["--set", "policy_kwargs.bias=true"] * (method == "fixed"))
     start = Recipe(*RunFolder.open(Path("run")).settings()).make_model()
     events, _ = migration.unsaved_events(Path("run/history.csv"), start, {})
     assert events

@@ -247,8 +247,8 @@ _TABLE = {
     "mujoco.reacher_v5:ReacherEnv": _weighted(_reacher, "reward_dist_weight reward_control_weight"),
 }
 
-# Far tighter than the horizon times a step's range. The assumed ones leave room past the best published
-# scores, and past the worst of random and extreme policies.
+# Far tighter than the horizon times a step's range. The assumed ones leave room past what good
+# policies earn, and past the worst of random and extreme ones.
 _TOTALS = {
     # Hanging still costs 200π², and tests/test_return_ranges.py proves that no torques cost over 2,000.
     "Pendulum": Total((-2_000, 0), 200, is_assumed=False),

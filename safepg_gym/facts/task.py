@@ -42,7 +42,13 @@ def read_task(
     unchecked = {each.unchecked for each in facts if each.unchecked}
     is_implied = not returns and declared[0] and _union([rewards, declared[0]]) == rewards
     assumptions = range_assumptions(rewards, returns, trust if not ranges or is_implied else "as you stated")
-    return Task(gamma, _horizon(facts, horizon), rewards, returns, (*assumptions, *unchecked))
+    horizon, totals = _horizon(facts, horizon), {each.total for each in facts}
+    total = totals.pop() if len(totals) == 1 and not ranges else None
+    if total and (gamma, horizon) == (1, total.horizon):
+        returns = total.bounds
+        source = "a generous range that the env does not enforce" if total.is_assumed else None
+        assumptions += range_assumptions(None, returns, source)
+    return Task(gamma, horizon, rewards, returns, (*assumptions, *unchecked))
 
 
 def range_assumptions(rewards: Range | None, returns: Range | None, source: str | None) -> tuple[str, ...]:

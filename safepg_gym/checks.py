@@ -2,8 +2,10 @@
 
 import difflib
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
+
+_SEVERAL = "Several things are missing or wrong:"
 
 
 def number(name: str, value: Any) -> float:
@@ -79,3 +81,19 @@ def mapping(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, dict | None):
         raise ValueError(f"{name} must be a dict of options, got {value!r}.")
     return dict(value or {})
+
+
+def together(*attempts: Callable[[], Any]) -> list[Any]:
+    """The result of each; or one error that lists all that is wrong, so that one round of edits mends it."""
+    results, errors = [], []
+    for attempt in attempts:
+        try:
+            results.append(attempt())
+        except ValueError as error:
+            errors.append(error)
+    if len(errors) == 1:
+        raise errors[0]
+    if errors:
+        items = (str(error).removeprefix(f"{_SEVERAL}\n- ") for error in errors)
+        raise ValueError("\n- ".join([_SEVERAL, *items]))
+    return results

@@ -3,8 +3,9 @@
 import io
 import pickle
 import random
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import cloudpickle
@@ -16,17 +17,26 @@ def seed_globals(seed: np.random.SeedSequence) -> None:
     words = seed.generate_state(8)
     np.random.seed(words[:4])  # noqa: NPY002
     random.seed(words[4:].tobytes())
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(int(words[0]) << 32 | int(words[7]))
+
+
+def global_state() -> tuple[Any, Any, Any]:
+    torch = sys.modules.get("torch")
+    return np.random.get_state(), random.getstate(), torch and torch.get_rng_state().numpy()  # noqa: NPY002
 
 
 @contextmanager
 def borrowed_globals() -> Iterator[None]:
     """Put the global generators back as they were, however they are seeded meanwhile."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()  # noqa: NPY002
+    numpy_state, python_state, torch_state = global_state()
     try:
         yield
     finally:
         np.random.set_state(numpy_state)  # noqa: NPY002
         random.setstate(python_state)
+        if torch_state is not None:
+            sys.modules["torch"].set_rng_state(sys.modules["torch"].from_numpy(torch_state))
 
 
 def pack(env: Any) -> bytes:
@@ -88,3 +98,19 @@ class _Unpacker(pickle.Unpickler):
 def unpack(packed: bytes, seed: np.random.SeedSequence) -> Any:
     """A copy of a packed env, with every generator in it seeded anew."""
     return _Unpacker(packed, seed).load()
+
+
+def refers_to_env(function: Any) -> bool:
+    """Whether a function or an object holds an env, whose state may then be among its inputs."""
+    found = []
+
+    class Finder(cloudpickle.Pickler):
+        def persistent_id(self, item: Any) -> int | None:
+            if any(kind.__name__ in ("Env", "VecEnv", "VectorEnv") for kind in type(item).__mro__):
+                found.append(item)
+            # A trained model holds the env of its training, but does not read it.
+            return 0 if found or type(item).__module__.startswith(("stable_baselines3", "sb3_")) else None
+
+    with suppress(pickle.PicklingError, TypeError, ValueError):
+        Finder(io.BytesIO()).dump(function)
+    return bool(found)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import rl_zoo3
 from rl_zoo3.enjoy import enjoy
+from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from rl_zoo3.train import train
 
 from safepg_gym import SafeAdaptivePG
@@ -23,12 +24,26 @@ DEFAULTS = {
 }
 
 
+def sample(trial, n_actions: int, n_envs: int, additional_args: dict) -> dict:
+    """The search space of -optimize: the objective and the policy's size. The planner sets the rest."""
+    gamma = trial.suggest_categorical("gamma", [0.9, 0.95, 0.97, 0.98, 0.99, 0.995, 0.999])
+    horizon = trial.suggest_categorical("horizon", [None, 50, 100, 200, 500])  # None is the env's own
+    width, depth = trial.suggest_categorical("width", [16, 64, 256]), trial.suggest_int("depth", 1, 2)
+    return convert({"gamma": gamma, "horizon": horizon, "width": width, "depth": depth})
+
+
+def convert(sampled: dict) -> dict:
+    network = {"policy": "MlpPolicy", "policy_kwargs": {"net_arch": [sampled["width"]] * sampled["depth"]}}
+    return {"gamma": sampled["gamma"], "horizon": sampled["horizon"], **network}
+
+
 def main() -> None:
     command = sys.argv[1] if sys.argv[1:] else None
     if command not in DEFAULTS:
         print(__doc__)
         sys.exit(0 if command in ("-h", "--help") else 2)
     rl_zoo3.ALGOS["safepg"] = SafeAdaptivePG
+    HYPERPARAMS_SAMPLER["safepg"], HYPERPARAMS_CONVERTER["safepg"] = sample, convert
     sys.argv[1:2] = DEFAULTS[command]
     {"train": train, "enjoy": enjoy}[command]()
 

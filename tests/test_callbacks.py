@@ -7,8 +7,10 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common import callbacks as stock
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.monitor import Monitor
@@ -144,13 +146,45 @@ def test_the_stock_progress_bar_counts_every_step():
     assert bar.pbar.n == bar.pbar.total == 240
 
 
-@pytest.mark.parametrize("raw", [False, True], ids=["get_env", "raw env"])
-def test_evaluating_on_the_training_env_is_refused_before_any_step(raw):
-    env = twenty_steps()
-    model = recording(env)
-    with pytest.raises(ValueError, match="an env of its own"):
-        model.learn(200, [stock.EvalCallback(env if raw else model.get_env(), eval_freq=30)])
-    assert env.unwrapped.steps == 0
+@pytest.mark.parametrize("kind", ["raw", "single", "dummy", "subproc"])
+@pytest.mark.parametrize("is_replayed", [False, True])
+def test_an_evaluation_on_the_training_env_waits_for_the_episodes_under_way(
+    kind, is_replayed, tmp_path, closed
+):
+    make = partial(tagged, (7, 20))
+    env = make() if kind in ("raw", "single") else closed(BATCHES[kind](make, 3))
+    model = SafeAdaptivePG(env, seed=0) if is_replayed else recording(env, step=0.01)
+    evaluation = stock.EvalCallback(
+        env if kind == "raw" else model.get_env(), eval_freq=30, log_path=tmp_path, verbose=0, warn=False
+    )
+    diary, n_envs = Diary(), model.n_envs
+    model.learn(300 * n_envs, [evaluation, diary])
+    assert diary.timesteps[-1] == model.num_timesteps
+    assert evaluation.evaluations_timesteps == diary.timesteps[29::30]
+    assert set(np.ravel(evaluation.evaluations_length)) == {7, 20}
+    assert not model.abandoned
+    if not is_replayed:
+        assert len(seen(model)) >= 15
+        for episode in seen(model):
+            assert episode.rewards.tolist() == list(range(1, 1 + (7, 20)[episode.tag >= 0.5]))
+
+
+@pytest.mark.parametrize("env_id", ["LQG1D-v0", "CartPole-v1"])
+def test_a_callback_can_read_the_observation_and_the_log_density_of_each_action(env_id):
+    found = []
+
+    def reading(names, _):
+        model, observations = names["self"], names["obs_tensor"]
+        assert np.array_equal(model._last_obs, observations)
+        expected = model.policy.get_distribution(observations).log_prob(torch.tensor(names["actions"]))
+        found.extend(zip(names["log_probs"].tolist(), expected.tolist(), strict=True))
+        return True
+
+    theta = [[-0.3, 0.1]] if env_id == "LQG1D-v0" else np.arange(10).reshape(2, 5) / 5
+    options = {"theta": theta} | ({"std": 0.2} if env_id == "LQG1D-v0" else {})
+    recording(make_vec_env(env_id, 2), policy_kwargs=options).learn(40, reading)
+    ours, expected = np.transpose(found)
+    assert ours == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["dummy", "subproc", "next_step"])

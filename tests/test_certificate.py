@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 
 from safepg_gym import SafeAdaptivePG
 from safepg_gym.certify.gate import GAIN
 from safepg_gym.certify.ranges import Ranges
 from safepg_gym.certify.samples import excess, gain_samples, reweighted
-from safepg_gym.core.distributions import Categorical, Gaussian, Move, Parameters, scale_hedge
+from safepg_gym.core.distributions import Categorical, Gaussian, Move, Parameters, Product, scale_hedge
 from safepg_gym.core.episodes import Episodes, flatten
 from safepg_gym.rollouts.compiled import simulate
 
@@ -27,9 +27,10 @@ VALUE_FUNCTIONS = {
 }
 
 
-def samples_of(ranges, current, candidate, steps, value, bound_in_spans):
+def samples_of(ranges, current, candidate, steps, value, bound_in_spans, distribution=None):
     """The samples. On the way, the slack may not be negative beyond rounding, before the kernel clamps it."""
-    distribution, bound = Categorical() if current.std is None else Gaussian(), bound_in_spans * ranges.span
+    distribution = distribution or (Categorical() if current.std is None else Gaussian())
+    bound = bound_in_spans * ranges.span
     ratios = distribution.ratios(distribution.move(current, candidate, steps), steps.choices)
     intervals = ranges.intervals(steps)
     with np.errstate(invalid="ignore"):  # an infinite value meets a discount of 0
@@ -96,7 +97,12 @@ def every_episode(rng, horizon, actions, is_masked):
     lengths = np.array([len(episode) for episode in episodes])
     *columns, forbidden = map(np.array, zip(*itertools.chain(*episodes), strict=True))
     times = np.concatenate([np.arange(length) for length in lengths])
-    return Episodes(*columns, times, lengths, forbidden if is_masked else None)
+    return Episodes(
+        *columns,
+        times,
+        lengths,
+        np.where(forbidden, -np.inf, 0.7 * columns[0][:, :1] * np.arange(actions)) if is_masked else None,
+    )
 
 
 @given(
@@ -116,7 +122,7 @@ def test_mean_is_exact_for_a_softmax_over_every_episode(
     current, candidate = Parameters(theta, None), Parameters(theta + step * rng.normal(size=(3, 2)), None)
 
     def chances(policy):
-        odds = np.exp(steps.features @ policy.theta.T) * (~steps.forbidden if is_masked else 1)
+        odds = np.exp(steps.features @ policy.theta.T) * (np.exp(steps.offsets) if is_masked else 1)
         each_step = np.sum(odds * steps.choices, axis=1) / odds.sum(axis=1)
         return np.multiply.reduceat(each_step, steps.starts)
 
@@ -128,6 +134,37 @@ def test_mean_is_exact_for_a_softmax_over_every_episode(
     assert chances(current) @ samples == pytest.approx(
         (chances(candidate) - chances(current)) @ returns, abs=1e-9
     )
+
+
+@given(
+    seed=st.integers(0, 10**6),
+    sizes=st.sampled_from([(2, 2), (3, 2), (2, 1, 2)]),
+    step=st.sampled_from([0.0, 0.3, 2.0]),
+    bound_in_spans=st.sampled_from([1.0, 1.1, 3.0]),
+    value=st.sampled_from(list(VALUE_FUNCTIONS)),
+)
+def test_mean_is_exact_for_a_product_of_softmaxes_over_every_episode(
+    seed, sizes, step, bound_in_spans, value
+):
+    rng, outputs = np.random.default_rng(seed), sum(sizes)
+    # A row for each joint action, which is one-hot in each part. Their product is a softmax over these rows.
+    joint = np.array([np.concatenate(parts) for parts in itertools.product(*map(np.eye, sizes))])
+    flat = every_episode(rng, 3, len(joint), is_masked=False)
+    offsets = np.where(np.arange(outputs) == 1, flat.features[:, :1], 0.0)
+    steps = flat._replace(choices=flat.choices @ joint, offsets=offsets)
+    current = Parameters(rng.normal(size=(outputs, 2)), None)
+    candidate = current.moved(step * rng.normal(size=(outputs, 2)), 0.0)
+
+    def chances(policy):
+        each_step = special.softmax((steps.features @ policy.theta.T + offsets) @ joint.T, axis=1)
+        return np.multiply.reduceat(np.sum(each_step * flat.choices, axis=1), steps.starts)
+
+    ranges, returns = Ranges(0.9, 3, (-2.0, 1.0), None), steps.episode_sums(0.9**steps.times * steps.rewards)
+    samples = samples_of(
+        ranges, current, candidate, steps, VALUE_FUNCTIONS[value], bound_in_spans, Product(sizes)
+    )
+    truth = (chances(candidate) - chances(current)) @ returns
+    assert chances(current) @ samples == pytest.approx(truth, abs=1e-9)
 
 
 @pytest.mark.parametrize("shift", [0.0, 1e-6, 0.3, -1.5])

@@ -31,6 +31,10 @@ def normalized(seed=0, env_id="LQG1D-v0", **keywords):
     return freeze_normalizer(VecNormalize(make_vec_env(env_id), **keywords), 100, seed=seed)
 
 
+def transformed(function):
+    return TransformObservation(lqg(), function, None)
+
+
 WAYS_IN = {
     "load": lambda model, env, _: reloaded(model, env),
     "load, then set_env": lambda model, env, _: reloaded(model).set_env(env),
@@ -51,6 +55,8 @@ WAYS_IN = {
         (normalized, partial(normalized, seed=1), "VecNormalize has other statistics"),
         (normalized, partial(normalized, clip_obs=1.0), "VecNormalize has other statistics"),
         (lqg, lambda: TransformObservation(lqg(), np.negative, None), "through TransformObservation"),
+        (partial(transformed, np.sin), partial(transformed, np.negative), "another function"),
+        (partial(transformed, np.sin), partial(transformed, lambda state: np.sin(state)), None),
         (normalized, normalized, None),
         (partial(normalized, norm_obs=False), lqg, None),
     ],
@@ -123,6 +129,19 @@ def test_a_file_that_does_not_say_how_it_was_scaled_is_taken_and_the_baseline_sa
         assert model.predict(states, deterministic=True)[0] == pytest.approx(expected, abs=1e-6)
         assert ("is not known" in reloaded(model).guarantee.baseline) == (model is unknown)
         assert f"your {algorithm.__name__} model" in model.guarantee.baseline
+
+
+def test_a_foreign_model_needs_its_wrappers_and_a_loaded_one_is_not_taken_for_raw():
+    source = trained(PPO, transformed(np.negative))
+    with pytest.raises(ValueError, match="pass through TransformObservation"):
+        start_from(source, "LQG1D-v0")
+    assert "is not known" in start_from(reloaded(source), "LQG1D-v0").guarantee.baseline
+
+
+def test_a_model_whose_workers_were_closed_is_a_starting_point():
+    source = trained(PPO, BATCHES["subproc"](lqg, 1))
+    source.env.close()
+    assert "your PPO model" in start_from(source, "LQG1D-v0").guarantee.baseline
 
 
 def test_a_model_keeps_the_gymnasium_normaliser_of_its_training():
@@ -217,6 +236,11 @@ class Predicting:
         return np.array([self.inner(each) for each in observations]), None
 
 
+class Planning(Counting):
+    def predict(self, state, action):
+        return state + action
+
+
 def closure():
     total = 0.0
 
@@ -242,6 +266,7 @@ WITH_MEMORY = {
     "predict": Predicting,
     "closure": closure,
     "global": lambda: with_a_global,
+    "an MPC": Planning,
 }
 
 
@@ -294,28 +319,26 @@ class Thermostat:
         return float(Thermostat.is_on)
 
 
-class Locked(Counting):
-    def __init__(self):
-        super().__init__()
-        self.lock = threading.Lock()
-
-    def __call__(self, observation):
-        self.total += observation
-        return np.clip(self.total, -1, 1)
-
-
-@pytest.mark.parametrize("make", [Thermostat, Locked])
-def test_a_memory_that_cannot_be_copied_is_refused(make):
+def test_a_memory_that_cannot_be_copied_is_refused():
     with pytest.raises(ValueError, match="Keep its memory in a picklable object"):
-        SafeAdaptivePG.from_controller(make(), "LQG1D-v0", std=0.1)
+        SafeAdaptivePG.from_controller(Thermostat(), "LQG1D-v0", std=0.1)
 
 
-def test_a_controller_may_read_its_env_or_hold_what_cannot_be_pickled():
-    env, lock = tagged(), threading.Lock()
-    env.reset(seed=0)
-    for controller in (lambda _: env.unwrapped.lengths[0] / 10, lambda _: 0.3 + lock.locked()):
-        model = SafeAdaptivePG.from_controller(controller, env, std=1e-9, **RECORDING).learn(3)
-        assert np.ravel(env.unwrapped.actions.pop(seen(model)[0].tag)) == pytest.approx([0.3] * 3)
+def test_copies_of_a_controller_share_its_handles_and_nothing_else(tmp_path):
+    env, controller = BATCHES["dummy"](tagged, 3), Counting()
+    with (tmp_path / "log").open("w") as controller.log:
+        controller.lock = threading.Lock()
+        SafeAdaptivePG.from_controller(controller, env, std=1e-9, **RECORDING).learn(18)
+    for actions in (each for lane in env.envs for each in lane.unwrapped.actions.values()):
+        assert np.ravel(actions) == pytest.approx([0.1, 0.2, 0.25], abs=1e-6)
+
+
+def test_a_controller_may_read_its_env_and_the_guarantee_says_so():
+    env = tagged()
+    model = SafeAdaptivePG.from_controller(lambda _: env.unwrapped.tag, env, std=1e-9, **RECORDING)
+    for episode in seen(model.learn(6).learn(6)):
+        assert np.ravel(env.unwrapped.actions[episode.tag]) == pytest.approx([episode.tag] * 3, abs=1e-6)
+    assert any("refers to an env" in each for each in model.guarantee.assumptions)
 
 
 class Doors(gym.Env):

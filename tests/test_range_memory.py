@@ -1,12 +1,14 @@
 """A range must hold for the env's own rewards, and a run never forgets what refuted one."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.wrappers import ClipReward, NormalizeReward
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
-from toy_envs import BATCHES, bandit, recording, reloaded, seen
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
+from toy_envs import BATCHES, Tagged, bandit, recording, reloaded, seen, tagged
 
 from safepg_gym import SafeAdaptivePG, freeze_normalizer
 
@@ -70,6 +72,26 @@ def test_a_range_cannot_be_narrowed_past_what_was_seen_unless_the_env_is_another
     model.set_env(gym.make("LQG1D-v0", Q=0.1, R=0.1))
     assert model.learn(total_episodes=50).reward_range == pytest.approx((-0.8, 0))
     assert model.guarantee.proved
+
+
+def test_a_narrower_range_can_come_with_another_env():
+    model = SafeAdaptivePG(gym.make("LQG1D-v0"), seed=0).learn(total_episodes=50)
+    assert (
+        reloaded(model, gym.make("LQG1D-v0", Q=0.1, R=0.1), reward_range=(-1, 0)).learn(100).num_episodes == 5
+    )
+
+
+def test_a_reward_counts_although_its_episode_is_dropped_at_an_update():
+    class Late(Tagged):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, -100.0 if self.length == 30 else reward, *rest
+
+    env = DummyVecEnv([partial(tagged, lengths, Late) for lengths in ((1,) * 50 + (30,), (30,))])
+    model = recording(env, batch=1, step=0.1)
+    with pytest.raises(ValueError, match="-100 lies outside"):
+        model.learn(total_episodes=2)
+    assert not model.history
 
 
 def test_updates_lose_their_proof_when_their_range_turns_out_false():

@@ -6,6 +6,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
@@ -96,6 +97,48 @@ class Wearing(Bandit):
         return observation / (1 + self.wear), reward, *rest
 
 
+class Sticky(Bandit):
+    """Keeps its seed, and starts every episode from it."""
+
+    def reset(self, *, seed=None, options=None):
+        self.kept = self.kept if seed is None else seed
+        return super().reset(seed=self.kept)
+
+
+class Counted(Bandit):
+    """Its copy with the next seed plays the same episodes, one earlier."""
+
+    def reset(self, *, seed=None, options=None):
+        self.kept = self.kept + 1 if seed is None else seed
+        return super().reset(seed=self.kept)
+
+
+class HiddenDays(Bandit):
+    def reset(self, *, seed=None, options=None):
+        self.day = self.day + 1 if seed is None else 0
+        return super().reset(seed=seed)
+
+
+class Seasons(Bandit):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward * (self.resets % 365 < 90), *rest
+
+
+class Sampling(Bandit):
+    def __init__(self, **keywords):
+        super().__init__(**keywords)
+        self.observation_space = gym.spaces.Box(0, 1, (1,))
+
+    def draw(self):
+        return self.observation_space.sample().item()
+
+
+class Torch(Bandit):
+    def draw(self):
+        return torch.rand(1).item()
+
+
 def batch(kind, make, count, closed):
     return make() if kind in ("single", "n_jobs") else closed(BATCHES[kind](make, count))
 
@@ -105,7 +148,9 @@ def model_of(kind, env, **keywords):
 
 
 @pytest.mark.parametrize("kind", ["single", "n_jobs", *BATCHES])
-@pytest.mark.parametrize("env_class", [Bandit, NumPyGlobal, PythonGlobal, Reseeding, Rounding])
+@pytest.mark.parametrize(
+    "env_class", [Bandit, NumPyGlobal, PythonGlobal, Reseeding, Rounding, Sampling, Torch]
+)
 def test_an_env_that_repeats_itself_is_taken_and_every_replay_is_counted(kind, env_class, closed):
     env = batch(kind, partial(bandit, chance=0.2, length=3, kind=env_class), 2, closed)
     model = model_of(kind, env).learn(total_episodes=300)
@@ -135,6 +180,9 @@ def test_copies_that_draw_the_same_numbers_are_refused(kind, chance, closed):
     [
         (Days, "at the start, the observations were"),
         (SeededDays, "follow a schedule"),
+        (HiddenDays, "follow a schedule.*attribute day"),
+        (Sticky, "sets the env's generator _np_random back"),
+        (Counted, "sets the env's generator _np_random back"),
         (TwoScenarios, "at step 20, the rewards were"),
         (Wearing, "at step 1, the observations were"),
     ],
@@ -144,6 +192,81 @@ def test_an_env_that_carries_something_over_is_refused(kind, env_class, finding,
     with pytest.raises(ValueError, match=f"{finding}.*{NOT_INDEPENDENT}"):
         model.learn(total_episodes=500)
     assert 0 < model.num_episodes < 20
+
+
+@pytest.mark.parametrize(
+    "make", [partial(bandit, kind=TwoScenarios, length=600), partial(bandit, kind=Seasons)]
+)
+@pytest.mark.parametrize("wrap", [lambda make: make(), lambda make: VecMonitor(DummyVecEnv([make]))])
+@pytest.mark.parametrize("callback", [None, lambda *_: True], ids=["no callback", "callback"])
+def test_a_rota_is_refused_whoever_resets_the_env(make, wrap, callback):
+    with pytest.raises(ValueError, match=NOT_INDEPENDENT):
+        SafeAdaptivePG(wrap(make), policy_kwargs={"theta": [[0, 0], [0, 3]]}, seed=0).learn(20_000, callback)
+
+
+def test_copies_that_share_a_simulator_are_refused():
+    class Shared(Bandit):
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            Shared.context = self.np_random.random()
+            return np.float32([Shared.context]), {}
+
+        def step(self, action):
+            return np.ones(1, np.float32), Shared.context, True, False, {}
+
+    with pytest.raises(ValueError, match=NOT_INDEPENDENT):
+        SafeAdaptivePG(BATCHES["dummy"](partial(bandit, kind=Shared), 4), seed=0).learn(1_000)
+
+
+@pytest.mark.parametrize("kind", ["dummy", "subproc", "async"])
+@pytest.mark.parametrize("env_class", [NumPyGlobal, Sampling])
+def test_copies_draw_apart_again_after_a_replay(kind, env_class, closed):
+    class Remembering(env_class):
+        def draw(self):
+            self.draws = [*getattr(self, "draws", []), super().draw()]
+            return self.draws[-1]
+
+    env = closed(BATCHES[kind](partial(bandit, kind=Remembering), 2))
+    model = SafeAdaptivePG(env, seed=0).learn(total_episodes=400)
+    assert model.history
+    first, second = model.get_env().get_attr("draws")
+    assert not set(first[-40:]) & set(second)
+
+
+def test_a_refusal_withdraws_the_proof_of_earlier_updates():
+    model = SafeAdaptivePG(bandit(), seed=0).learn(total_episodes=200)
+    assert model.history
+    model.set_env(bandit(kind=Days))
+    with pytest.raises(ValueError, match=NOT_INDEPENDENT):
+        model.learn(200)
+    assert "Proved" not in str(reloaded(model).guarantee)
+
+
+def test_the_check_is_not_made_again_after_each_load():
+    make = partial(BATCHES["dummy"], partial(bandit, safe=0.5, length=5), 4)
+    model = SafeAdaptivePG(make(), seed=0).learn(total_episodes=150)
+    assert reloaded(model, make()).learn(total_episodes=40).status.evidence != model.status.evidence
+
+
+def test_callbacks_find_the_usual_infos_on_replayed_steps():
+    def reading(names, _):
+        ended = [info for info, done in zip(names["infos"], names["dones"], strict=True) if done]
+        return all({"terminal_observation", "episode"} <= info.keys() for info in ended)
+
+    for env_class in (Bandit, NumPyGlobal):
+        env = VecMonitor(DummyVecEnv([partial(bandit, kind=env_class)] * 4))
+        assert SafeAdaptivePG(env, seed=0).learn(600, reading).history
+
+
+@pytest.mark.parametrize("n_jobs", [None, 1])
+def test_an_edit_in_on_update_reaches_the_collectors_that_run_a_copy(n_jobs):
+    model = SafeAdaptivePG("CartPole-v1", seed=0, n_jobs=n_jobs)
+    model.learn(
+        total_episodes=300,
+        on_update=lambda _: model.get_env().env_method("set_wrapper_attr", "x_threshold", 0.0),
+    )
+    assert [info["l"] for info in model.ep_info_buffer][-20:] == [1] * 20
+    assert "the env has changed, and each update holds only for" in str(model.guarantee)
 
 
 def test_a_replay_stops_at_the_first_difference():

@@ -93,20 +93,39 @@ NORMALIZED = {
 
 
 @pytest.mark.parametrize("name", NORMALIZED)
-def test_a_running_normaliser_is_refused_until_it_is_frozen(name, closed):
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_running_normaliser_is_frozen_before_any_episode_is_used(name, by_hand, closed, recwarn):
     env = closed(NORMALIZED[name]())
-    with pytest.raises(ValueError, match=r"still updating.*freeze_normalizer"):
-        recording(env, reward_range=(-100, 0))
-    assert freeze_normalizer(env, 200, seed=0) is env
-    assert len(seen(recording(env, reward_range=(-100, 0)).learn(total_episodes=10))) == 10
+    if by_hand:
+        assert freeze_normalizer(env, 200, seed=0) is env
+    model = recording(env, reward_range=(-100, 0)).learn(total_episodes=220)
+    warming = model.num_episodes - len(seen(model))
+    assert warming == 0 if by_hand or "Reward" in name or "subproc" in name else 95 <= warming <= 202
+    assert len([each for each in recwarn if "is now frozen" in str(each.message)]) == (not by_hand)
+    scaling = model.policy.scaling
+    assert model.learn(total_episodes=10).policy.scaling == scaling
+    assert not model.abandoned
 
 
-def test_a_normaliser_that_is_set_running_again_is_refused():
-    env = freeze_normalizer(NORMALIZED["VecNormalize"](), 200, seed=0)
-    model = recording(env).learn(40)
+@pytest.mark.filterwarnings("ignore:VecNormalize is now frozen")
+def test_warming_up_is_counted_goes_on_across_calls_and_finds_the_scale():
+    env = NORMALIZED["VecNormalize"]()
+    model = SafeAdaptivePG(env, seed=0).learn(1_000)
+    assert (env.training, model.num_timesteps, model.status.evidence) == (True, 1_000, 0)
+    assert model.learn(8_000).history
+    assert not env.training
+    assert 2_000 <= env.obs_rms.count < 2_200
+    assert 1 < env.obs_rms.var.item() < 4  # from 4/3 at the start, it spreads
+
+
+def test_statistics_that_a_policy_depends_on_are_frozen_as_they_are():
+    env = NORMALIZED["VecNormalize"]()
+    with pytest.warns(UserWarning, match="VecNormalize is now frozen"):
+        model = recording(env, policy_kwargs={"theta": [[-0.3, 0]]})
     env.training = True
-    with pytest.raises(ValueError, match="still updating"):
-        model.learn(40)
+    with pytest.warns(UserWarning, match="VecNormalize is now frozen"):
+        assert len(seen(model.learn(total_episodes=4))) == 4
+    assert env.obs_rms.count < 1
 
 
 def test_a_frozen_normaliser_trains_and_reloads_to_the_same_actions(tmp_path):

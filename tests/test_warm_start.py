@@ -94,9 +94,8 @@ def test_an_actor_that_runs_in_pytorch_keeps_its_normalisation(space, keywords, 
 def test_from_model_uses_the_envs_own_frozen_normaliser_once():
     env = VecNormalize(make_vec_env("Pendulum-v1"))
     source = trained(PPO, env)
-    with pytest.raises(ValueError, match="still updating"):
+    with pytest.warns(UserWarning, match="now frozen"):
         SafeAdaptivePG.from_model(source, env)
-    freeze_normalizer(env, steps=0)
     for each in (source, reloaded(source)):
         assert_starts_as(source, SafeAdaptivePG.from_model(each, env), env)
 
@@ -236,6 +235,7 @@ def test_from_controller_improves_a_weak_gain_by_its_true_return():
         (damper, "Pendulum-v1", None, "needs std"),
         (damper, "Pendulum-v1", 0, "positive"),
         (damper, "CartPole-v1", 0.1, "need Box actions"),
+        (damper, "CartPole-v1", None, r"must lie in Discrete\(2\)"),
     ],
 )
 def test_from_controller_refuses(controller, env_id, std, message):

@@ -18,14 +18,14 @@ from safepg_gym.agents.reporter import Reporter, record_logs
 from safepg_gym.certify.guarantee import Guarantee
 from safepg_gym.certify.ledger import Event, Ledger
 from safepg_gym.facts.view import EnvView
-from safepg_gym.facts.wrapping import as_vec_env
+from safepg_gym.facts.wrapping import as_vec_env, five_values
 from safepg_gym.loop.learner import Learner, Record
-from safepg_gym.loop.problem import task_of
+from safepg_gym.loop.problem import task_of, usable_env
 from safepg_gym.loop.run import Run
 from safepg_gym.loop.settings import SETTINGS, Settings, drop_foreign
 from safepg_gym.meta.protocol import MetaOptimizer, Status
-from safepg_gym.policies import warm_start
-from safepg_gym.policies.modules import POLICIES, POLICY_KEYWORDS, LinearPolicy, policy_class
+from safepg_gym.policies import extractors, warm_start
+from safepg_gym.policies.modules import POLICIES, POLICY_KEYWORDS, LinearPolicy, MlpPolicy, policy_class
 
 # Independent streams of the model's seed.
 _POLICY_STREAM, _EPISODE_STREAM = 1, 2
@@ -54,7 +54,7 @@ class SafeAdaptivePG(BaseAlgorithm):
 
     After Papini, Pirotta and Restelli, "Adaptive Batch Size for Safe Policy Gradients" (2017).
 
-    :param policy: ``"LinearPolicy"``, ``"MlpPolicy"`` or ``"MultiInputPolicy"``; or, alone, the env.
+    :param policy: ``"LinearPolicy"``, ``"MlpPolicy"``, or any other policy of PPO's; or, alone, the env.
     :param env: A Gymnasium env, vector env or id, or an SB3 ``VecEnv``.
     :param delta: The failure probability: of the whole run for ``"betting"``, else of each update.
     :param meta_optimizer: ``"betting"``, ``"chebyshev"``, ``"hoeffding"``, ``"bernstein"``, ``"exact"``,
@@ -74,6 +74,7 @@ class SafeAdaptivePG(BaseAlgorithm):
 
     policy_aliases = POLICIES
     policy: LinearPolicy
+    _has_forewarned = False
     delta = _Setting()
     meta_optimizer = _Setting()
     meta_optimizer_kwargs = _Setting()
@@ -112,25 +113,35 @@ class SafeAdaptivePG(BaseAlgorithm):
         if env is None and not isinstance(policy, type) and not str(policy).endswith("Policy"):
             policy, env = "LinearPolicy", policy
         policy_kwargs = checks.mapping("policy_kwargs", policy_kwargs)
-        drop_foreign(foreign, policy_kwargs)
         options = checks.mapping("meta_optimizer_kwargs", meta_optimizer_kwargs)
         ranges = reward_range, return_range
         settings = Settings(
             delta, meta_optimizer, options, update, gamma, horizon, *ranges, n_jobs, assume_independent
         )
-        super().__init__(policy_class(policy), None, 0.0, policy_kwargs, device="cpu")
+        network = None
+        if _init_setup_model:
+            env = usable_env(env, settings)
+            network = extractors.sb3_class(policy, env.observation_space, policy_kwargs)
+        drop_foreign(foreign, {} if network else policy_kwargs)
+        super().__init__(
+            MlpPolicy if network else policy_class(policy), None, 0.0, policy_kwargs, device="cpu"
+        )
         self._set_logging(stats_window_size, tensorboard_log, verbose)
         self.num_episodes = self._iteration = 0
         self.stop_reason: str | None = None
         self._calls = 0  # of `learn`, over the whole run: each draws on a stream of its own
         self.set_random_seed(seed)
         if _init_setup_model:
-            env = as_vec_env(env)
-            self.observation_space, self.action_space = env.observation_space, env.action_space
+            self.observation_space, self.action_space = spaces = env.observation_space, env.action_space
+            if network:
+                self._network_kwargs = policy_kwargs
+                self.policy_kwargs = extractors.as_features(
+                    network, *spaces, policy_kwargs, self._policy_seed()
+                )
             self._default_bias = settings.default_bias
-            self._setup_model()
             view = EnvView(env)
-            self._run = Run(self.policy, settings, task_of(view, settings), view)
+            _, task = checks.together(self._setup_model, lambda: task_of(view, settings))
+            self._run = Run(self.policy, settings, task, view)
             self._configure(env, {}, view)
 
     @classmethod
@@ -145,29 +156,33 @@ class SafeAdaptivePG(BaseAlgorithm):
 
     @classmethod
     def from_controller(
-        cls, controller: Any, env: Any, std: Any, policy: Any = "LinearPolicy", **kwargs: Any
+        cls,
+        controller: Any,
+        env: Any,
+        std: Any = None,
+        policy: Any = "LinearPolicy",
+        *,
+        epsilon: float | None = None,
+        **kwargs: Any,
     ) -> Self:
         """Learn a correction to ``controller``, a function of one observation or an SB3 model.
 
         The policy's mean is ``controller(s) + theta @ φ(s)``, and ``std`` is the exploration noise on it.
+        With discrete actions it starts as the controller, but for a random action with chance ``epsilon``.
         Each episode gets a fresh copy of the controller as it is now, so it may have a memory.
         """
         env = as_vec_env(env)
-        return cls._starting_from(warm_start.from_controller(controller, env, std), policy, env, kwargs)
+        return cls._starting_from(
+            warm_start.from_controller(controller, env, std, epsilon), policy, env, kwargs
+        )
 
     @classmethod
     def _starting_from(
         cls, start: warm_start.Start, policy: Any, env: VecEnv, kwargs: dict[str, Any]
     ) -> Self:
         given = checks.mapping("policy_kwargs", kwargs.pop("policy_kwargs", None))
-        is_controller = "controller" in start.options
-        model = cls(
-            policy,
-            env,
-            policy_kwargs=given | start.options if is_controller else start.options | given,
-            **kwargs,
-        )
-        if not is_controller:
+        model = cls(policy, env, policy_kwargs=start.options | given, **kwargs)
+        if start.hidden:
             for mine, theirs in zip(model.policy.hidden, start.hidden, strict=True):
                 mine.copy_(theirs)
         model._run.begin_as(model.policy, start.name)
@@ -239,7 +254,7 @@ class SafeAdaptivePG(BaseAlgorithm):
         self._start_call(self._run.allow(total_timesteps, total_episodes), reset_num_timesteps, tb_log_name)
         bridge = CallbackBridge(self._init_callback(callback), view, tb_log_name) if callback else None
         reporter = Reporter(self, self._learner, bridge, log_interval, progress_bar, on_update)
-        with self._run.learning(), reporter.reporting():
+        with self._run.learning(), reporter.reporting(), five_values():
             seed = self._stream(_EPISODE_STREAM)
             reporter.on_finished(self._run.learn(self.policy, view, seed, reporter, reporter.hooks))
         return self
@@ -306,9 +321,9 @@ class SafeAdaptivePG(BaseAlgorithm):
         """
         replacements = checks.mapping("custom_objects", custom_objects)
         policy_kwargs = checks.mapping("policy_kwargs", kwargs.pop("policy_kwargs", None))
-        drop_foreign(kwargs, policy_kwargs)
         data, run, weights = storage.read(path, replacements, print_system_info)
-        storage.require_as_saved(policy_kwargs, data["policy_kwargs"])
+        drop_foreign(kwargs, {} if "_network_kwargs" in data else policy_kwargs)
+        storage.require_as_saved(policy_kwargs, data.get("_network_kwargs", data["policy_kwargs"]))
         model = cls(data["policy_class"], _init_setup_model=False)
         vars(model).update(data)
         model._setup_model()

@@ -18,7 +18,7 @@ from safepg_gym.meta.protocol import Problem
 # Format 1 pickled some of our classes, under the names of their modules then.
 _MOVED = {
     "agents.policies": "policies.modules",
-    "agents.warm_start": "policies.warm_start",
+    "agents.warm_start": "policies.actors",
     "agents.wrapping": "facts.wrapping",
     "meta.guarantee": "certify.guarantee",
     "meta.steps": "core.episodes",

@@ -1,20 +1,24 @@
 """Tells the outside what the loop does: counters, SB3's logger, callbacks and the progress bar."""
 
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from safepg_gym.agents import forecast
 from safepg_gym.agents.callbacks import CallbackBridge, StoppedByCallback
 from safepg_gym.loop.learner import Learner, Record
-from safepg_gym.meta.protocol import Status
+from safepg_gym.meta.betting import Betting
 from safepg_gym.progress import ProgressBar
 from safepg_gym.rollouts.collector import Tally
-from safepg_gym.rollouts.stream import Hooks
+from safepg_gym.rollouts.stream import Hooks, Shown, copied
 
+_EPISODES_TO_JUDGE = 40  # before which a forecast is too rough to warn of
 _LOGGED_FIELDS = (
     "batch_size",
     "step_size",
@@ -41,19 +45,23 @@ class Reporter:
         self._log_interval = log_interval if model.logger.output_formats else None
         self._episodes_before = learner.meter.episodes - model.num_episodes
         self._timesteps_before = learner.meter.timesteps - model.num_timesteps
+        self.has_on_update = on_update is not None
         self.window = model._stats_window_size
         self._tallies: deque[Tally] = deque(maxlen=self.window)
         # Episode statistics come from Monitor, as in SB3, while it sees each episode end.
         self._trusts_monitor = model._run.settings.horizon is None
         self._has_monitor = False
         self._progress = _Progress(learner) if progress_bar else None
+        self._updates_before, self._start = len(learner.history), replace(learner.meter)
         self._cause = "it was interrupted"
-        self.hooks = Hooks(self.on_step if bridge else None, self._on_end)
+        self._waiting: deque[tuple[int, int, Shown]] = deque()  # steps not yet shown, with their counts
+        self.hooks = Hooks(None, self._on_end)
+        if bridge:
+            self.hooks = Hooks(self.on_step, self._on_end, self._on_idle, bridge.is_custom)
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
         """However the call ends, the model's counters and ``stop_reason`` are left true."""
-        updates_before = len(self._learner.history)
         try:
             with ExitStack() as stack:
                 if self._bridge:
@@ -62,12 +70,18 @@ class Reporter:
                     stack.enter_context(self._progress.bar)
                     stack.callback(self._progress.show)
                 yield
+                self._on_idle()
         except StoppedByCallback:
             self._cause = "a callback asked for it"
         finally:
             self._publish()
-            updates = len(self._learner.history) - updates_before
-            self._model.stop_reason = _stop_reason(self._cause, updates, self._learner.meta.status())
+            self._model._last_obs = None
+            updates = len(self._learner.history) - self._updates_before
+            self._model.stop_reason = (
+                f"Stopped after {updates:,} update{'s' * (updates > 1)}: {self._cause}."
+                if updates
+                else f"Stopped with no update: {self._cause}. {self._outlook()}"
+            )
         if self._bridge:
             self._bridge.callback.on_training_end()
 
@@ -91,6 +105,8 @@ class Reporter:
 
     def on_decided(self, record: Record | None) -> None:
         self._model._iteration += 1
+        if not (record or self._learner.history or self._model._has_forewarned):
+            self._forewarn()
         if record and self._on_update:
             self._publish()
             self._on_update(record)
@@ -99,6 +115,29 @@ class Reporter:
             self._model.dump_logs()
         if self._progress and self._progress.bar.is_due:
             self._progress.show()
+
+    def _outlook(self) -> str:
+        meta = self._learner.meta
+        return forecast.outlook(meta.status(), meta.problem, isinstance(meta, Betting))
+
+    def _forewarn(self) -> None:
+        """Say once, and early, if this call's budget looks too small for the run's first update."""
+        meter, start, meta = self._learner.meter, self._start, self._learner.meta
+        spent = meter.episodes - start.episodes
+        if not isinstance(meta, Betting) or spent < _EPISODES_TO_JUDGE:
+            return
+        by_steps = (meter.timestep_limit - meter.timesteps) * spent / (meter.timesteps - start.timesteps)
+        left, needed = (
+            min(meter.episode_limit - meter.episodes, by_steps),
+            forecast.episodes_left(meta.status()),
+        )
+        # With no gain in sight there is no forecast, so wait until a third of the budget is gone.
+        if left > 0 and (forecast.ERROR[0] * needed > left if needed < np.inf else left < 2 * spent):
+            self._model._has_forewarned = True
+            warnings.warn(
+                f"The {left:,.0f} episodes that are left look too few for an update. {self._outlook()}",
+                stacklevel=2,
+            )
 
     def _publish(self) -> None:
         """Bring the model's public counters and episode statistics up to date."""
@@ -115,10 +154,20 @@ class Reporter:
         model.num_timesteps = meter.timesteps - self._timesteps_before
         model._n_updates = len(self._learner.history)
 
-    def on_step(self, *step: Any) -> None:
+    def on_step(self, step: Shown) -> bool:
+        """An evaluation on the training env waits for the episodes under way, and later steps behind it."""
+        assert self._bridge
         self._count()
-        if self._bridge:
-            self._bridge.on_step(*step)
+        if self._waiting or self._bridge.needs_env_next:
+            self._waiting.append((self._model.num_episodes, self._model.num_timesteps, copied(step)))
+        else:
+            self._bridge.on_step(step, is_idle=False)
+        return bool(self._waiting)
+
+    def _on_idle(self) -> None:
+        while self._bridge and self._waiting:
+            self._model.num_episodes, self._model.num_timesteps, step = self._waiting.popleft()
+            self._bridge.on_step(step, is_idle=True)
 
     def _on_end(self, infos: Any, dones: np.ndarray) -> None:
         if isinstance(infos, dict):  # a Gymnasium vector env's
@@ -156,17 +205,6 @@ class _Progress:
     def _position(self) -> int:
         meter = self._learner.meter
         return meter.timesteps if self._counts_steps else meter.episodes
-
-
-def _stop_reason(cause: str, updates: int, status: Status) -> str:
-    if updates:
-        return f"Stopped after {updates:,} update{'s' * (updates > 1)}: {cause}."
-    needed = status.episodes_needed
-    outlook = "No estimate yet of the episodes that one needs: no gain has shown so far."
-    if needed is not None and needed < np.inf:
-        kept = f"; the evidence so far ({status.evidence:.0%}) is kept" if status.evidence else ""
-        outlook = f"One needs about {needed:,.0f} episodes{kept}."
-    return f"Stopped with no update: {cause}. {outlook}"
 
 
 def record_logs(model: Any, learner: Learner) -> None:

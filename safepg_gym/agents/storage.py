@@ -15,9 +15,9 @@ from stable_baselines3.common.save_util import load_from_zip_file, open_path, sa
 
 from safepg_gym.agents import migration
 from safepg_gym.files import replacing
+from safepg_gym.policies.actors import FrozenActor
 from safepg_gym.policies.features import Normalizer
 from safepg_gym.policies.modules import POLICIES
-from safepg_gym.policies.warm_start import FrozenActor
 
 FORMAT_VERSION = 2
 _VERSION_KEY = "safepg_format"

@@ -9,6 +9,11 @@ from safepg_gym.certify.guarantee import Guarantee
 from safepg_gym.certify.ranges import NOTHING, Extremes, Ranges, Violation
 
 SET_BY_HAND = "the weights that were set by hand"
+_CAVEATS = {
+    "refuted": "earlier updates rested on a {what}_range that was then exceeded",
+    "env refused": "earlier updates rested on independent episodes, which a later replay refuted",
+    "env changed": "the env has changed, and each update holds only for the env as it was during its test",
+}
 
 
 class Event(NamedTuple):
@@ -19,7 +24,7 @@ class Event(NamedTuple):
     - ``abandoned``: ``reason``
     - ``seen``: the extremes of ``rewards`` and ``returns`` so far, and the returns' ``gamma`` and ``horizon``
     - ``refuted``: the fields of a ``Violation``
-    - ``env changed``: none
+    - ``env changed``, ``env refused``: none; the second when a replay showed dependent episodes
     - ``weights set``: none; the policy was changed without a test
     """
 
@@ -61,10 +66,12 @@ class Ledger:
             return
         known = self.extremes(ranges)
         violation, both = ranges.violation(seen), known.joined(seen)
-        if violation:
-            self.record("refuted", **violation._asdict())
-        if both != known:
-            self.record("seen", gamma=ranges.gamma, horizon=ranges.horizon, **both._asdict())
+        try:
+            if violation:
+                self.record("refuted", **violation._asdict())
+        finally:  # not even Ctrl-C may keep the value from being remembered
+            if both != known:
+                self.record("seen", gamma=ranges.gamma, horizon=ranges.horizon, **both._asdict())
         if violation:
             raise _out_of_range(violation, "lies")
         self.require_unrefuted(ranges)
@@ -79,11 +86,12 @@ class Ledger:
 
         An env that changes is another task, and starts afresh, unless a range has ever been refuted.
         """
-        changes = [] if self.of("refuted") else self.of("env changed")
-        found = NOTHING
-        for event in reversed(self.of("seen")):
-            if changes and event.episodes <= changes[-1].episodes:
+        found, is_forgetful = NOTHING, not self.of("refuted")
+        for event in reversed(self.events):
+            if event.kind == "env changed" and is_forgetful:
                 break
+            if event.kind != "seen":
+                continue
             seen = event.details
             is_alike = (seen["gamma"], seen["horizon"]) == (ranges.gamma, ranges.horizon)
             found = found.joined(Extremes(seen["rewards"], seen["returns"] if is_alike else NOTHING.returns))
@@ -101,9 +109,9 @@ class Ledger:
                 held = replace(held, delta=max(held.delta, in_force.delta)) if in_force.scope else held
             elif event.kind == "accepted":
                 held, updates = held.after(in_force), updates + 1
-            elif event.kind == "refuted" and updates:
-                caveat = f"earlier updates rested on a {event.details['what']}_range that was then exceeded"
-                held = held.after(replace(held, proved=False, caveats=(caveat,)))
+            elif event.kind in _CAVEATS and updates:
+                caveat = _CAVEATS[event.kind].format(**event.details)
+                held = held.after(replace(held, proved=event.kind == "env changed", caveats=(caveat,)))
             elif event.kind == "weights set":
                 held, updates = replace(held, baseline=SET_BY_HAND), 0
         notes = (f"new updates are held to delta={promise.delta:.4g}",) * (held.delta > promise.delta)

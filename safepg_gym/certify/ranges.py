@@ -21,6 +21,11 @@ class Extremes(NamedTuple):
     rewards: Range
     returns: Range  # discounted
 
+    @classmethod
+    def of(cls, *values: np.ndarray) -> "Extremes":
+        """Of the rewards and the returns. Either may be empty."""
+        return cls._make((each.min(initial=np.inf), each.max(initial=-np.inf)) for each in values)
+
     def covers(self, other: "Extremes") -> bool:
         ((low, high), (worst, best)), (rewards, returns) = self, other
         return low <= rewards[0] and rewards[1] <= high and worst <= returns[0] and returns[1] <= best

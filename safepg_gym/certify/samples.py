@@ -25,8 +25,7 @@ def reweighted(
     middles = values is None
     forecasts = (intervals.lows + intervals.highs) / 2 if middles else intervals.earned + discounts * values
     samples, _ = gain_samples(ratios, intervals, forecasts, episodes.lengths, loss_bound)
-    rewards, returns = episodes.rewards, episodes.episode_sums(discounts * episodes.rewards)
-    extremes = Extremes((rewards.min(), rewards.max()), (returns.min(), returns.max()))
+    extremes = Extremes.of(episodes.rewards, episodes.episode_sums(discounts * episodes.rewards))
     return Evidence(extremes, {GAIN: samples[:, None]})
 
 

@@ -5,6 +5,8 @@ The guarantee rests on ``outputs``, ``move`` and ``ratios``: see part 2 of docs/
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -156,8 +158,9 @@ class Categorical(Distribution):
 
     def outputs(self, parameters: Parameters, episodes: Episodes) -> np.ndarray:
         logits = super().outputs(parameters, episodes)
-        if episodes.forbidden is not None:
-            logits[episodes.forbidden] = -np.inf
+        return self.normalized(logits if episodes.offsets is None else logits + episodes.offsets)
+
+    def normalized(self, logits: np.ndarray) -> np.ndarray:
         return logits - log_sum_exp(logits)[:, None]
 
     def ratios(self, move: Move, choices: np.ndarray) -> Ratios:
@@ -188,6 +191,33 @@ class Categorical(Distribution):
 
     def information(self, outputs: np.ndarray) -> np.ndarray:
         return np.exp(outputs) * -np.expm1(outputs)
+
+
+class Product(Categorical):
+    """Independent categoricals of these sizes, side by side. Their ratios multiply, and their hedges add."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self._columns = [slice(*ends) for ends in pairwise(np.cumsum([0, *sizes]).tolist())]
+
+    def normalized(self, logits: np.ndarray) -> np.ndarray:
+        return np.hstack([_PART.normalized(logits[:, part]) for part in self._columns])
+
+    def ratios(self, move: Move, choices: np.ndarray) -> Ratios:
+        parts = [_PART.ratios(self._of(move, part), choices[:, part].copy()) for part in self._columns]
+        ratio, shift, shift_ratio, bounded, ceiling = np.array(parts).swapaxes(0, 1)
+        return Ratios(ratio.prod(axis=0), shift[0], shift_ratio[0], bounded.sum(axis=0), ceiling.sum(axis=0))
+
+    def draw(self, move: Move, noise: np.ndarray, is_moved: np.ndarray) -> np.ndarray:
+        return np.hstack(
+            [_PART.draw(self._of(move, part), noise[:, part], is_moved) for part in self._columns]
+        )
+
+    @staticmethod
+    def _of(move: Move, part: slice) -> Move:
+        return Move(move.outputs[:, part], move.change[:, part].copy(), move.log_scales[part])
+
+
+_PART = Categorical()
 
 
 def scale_hedge(scale: float, choices: np.ndarray) -> tuple[np.ndarray, float]:

@@ -20,7 +20,7 @@ class Chunk(NamedTuple):
     choices: np.ndarray  # (steps, outputs, episodes)
     rewards: np.ndarray  # (steps, episodes)
     lengths: np.ndarray  # (episodes,)
-    forbidden: np.ndarray | None = None  # like choices: 1 for an action that the env's mask ruled out
+    offsets: np.ndarray | None = None  # like choices, added to logits: a rule's preference; -inf if masked
 
 
 class Episodes(NamedTuple):
@@ -31,7 +31,7 @@ class Episodes(NamedTuple):
     rewards: np.ndarray  # (steps,)
     times: np.ndarray  # (steps,), counted from each episode's start
     lengths: np.ndarray  # (episodes,)
-    forbidden: np.ndarray | None = None  # (steps, outputs), boolean
+    offsets: np.ndarray | None = None  # (steps, outputs)
 
     @property
     def starts(self) -> np.ndarray:
@@ -48,8 +48,8 @@ class Episodes(NamedTuple):
         """A view of the episodes from ``first`` up to ``end``."""
         rows = self.rows(first, end)
         steps = (each[rows] for each in (self.features, self.choices, self.rewards, self.times))
-        forbidden = None if self.forbidden is None else self.forbidden[rows]
-        return Episodes(*steps, self.lengths[first:end], forbidden)  # type: ignore[call-arg]
+        offsets = None if self.offsets is None else self.offsets[rows]
+        return Episodes(*steps, self.lengths[first:end], offsets)  # type: ignore[call-arg]
 
     def split(self, parts: int) -> list[tuple[slice, slice]]:
         """The episodes and the rows of at most so many parts, with equally many episodes in each."""
@@ -69,8 +69,8 @@ def flatten(chunk: Chunk) -> Episodes:
     features, choices, rewards = (
         _end_to_end(each, lengths) for each in (chunk.features, chunk.choices, chunk.rewards[:, None])
     )
-    forbidden = None if chunk.forbidden is None else _end_to_end(chunk.forbidden, lengths) > 0
-    return Episodes(features, choices, rewards[:, 0], times, lengths, forbidden)
+    offsets = None if chunk.offsets is None else _end_to_end(chunk.offsets, lengths)
+    return Episodes(features, choices, rewards[:, 0], times, lengths, offsets)
 
 
 def concatenate(parts: Sequence[Episodes]) -> Episodes:

@@ -6,9 +6,8 @@ import gymnasium as gym
 from stable_baselines3.common.vec_env import VecNormalize
 
 from safepg_gym.facts.describe import Facts, digest
-from safepg_gym.facts.normalization import require_frozen
 from safepg_gym.facts.view import EnvView
-from safepg_gym.facts.wrappers import keeps_rewards, layers, only_watches
+from safepg_gym.facts.wrappers import keeps_rewards, only_watches
 from safepg_gym.facts.wrapping import VectorEnvAdapter
 
 ONE_TASK = "To vary the task, draw its parameters in reset, from self.np_random."
@@ -16,7 +15,6 @@ ONE_TASK = "To vary the task, draw its parameters in reset, from self.np_random.
 
 def checked_facts(view: EnvView) -> list[Facts]:
     """The facts of each copy, as they hold outside the batch's wrappers."""
-    require_frozen(view)
     _require_one_task(view.facts, view.is_stock)
     _require_own_rewards(view)
     _require_clean_resets(view)
@@ -39,13 +37,9 @@ def unchecked(view: EnvView) -> tuple[str, ...]:
     found = []
     if view.env.num_envs > 1 and not (view.is_stock or (view.has_copies and _are_alike(view.facts))):
         found.append(f"the {view.env.num_envs} envs of the batch are copies of one task")
-    if changers := [name for names in view.each(_reward_wrappers) for name in names]:
+    if changers := view.unknown_wrappers + view.facts[0].reward_changers:
         found.append(f"the rewards that count are those that {changers[0]} gives")
     return tuple(found)
-
-
-def _reward_wrappers(env: gym.Env) -> list[str]:
-    return [type(each).__name__ for each in layers(env) if isinstance(each, gym.RewardWrapper)]
 
 
 def _are_alike(facts: list[Facts]) -> bool:

@@ -1,6 +1,7 @@
 """All that is read off one env, as plain values. It runs where the env lives, and needs no SB3."""
 
 import hashlib
+import math
 import os
 import pickle
 from contextlib import closing, suppress
@@ -10,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from safepg_gym.envs.reward_ranges import Total, stock_assumption, stock_reward_range, stock_total
-from safepg_gym.facts.wrappers import is_patched, keeps_rewards, layers, only_watches
+from safepg_gym.facts.wrappers import is_patched, keeps_rewards, layers, only_watches, sums_rewards
 
 Range = tuple[float, float]
 _NOT_ARGUMENTS = frozenset({"render_mode", "num_envs", "vectorization_mode"})
@@ -62,11 +63,17 @@ def describe(env: Any) -> Facts:
     is_proved = is_own and returns is None and (is_built_in or is_unedited)
     assumption = None if is_proved else "as the env declares"
     total = None
-    if rewards is None and spec and not changers:
+    skips = [each._skip for each in wrappers if sums_rewards(type(each))]
+    if rewards is None and spec and len(changers) == len(skips):
         rewards = stock_reward_range(spec, lambda name: getattr(core, name))
         if rewards and returns is None:
             assumption = f"which takes {trust}" if (trust := stock_assumption(spec)) else None
-            total = stock_total(spec) if is_unedited or _is_unedited(core) else None
+            total = stock_total(spec) if not skips and (is_unedited or _is_unedited(core)) else None
+        if rewards and skips:
+            rewards = (
+                min(rewards[0], math.prod(skips) * rewards[0]),
+                max(rewards[1], math.prod(skips) * rewards[1]),
+            )
     return Facts(
         env_id=spec and spec.id,
         made=digest([spec and spec.id, _arguments(spec), active]),

@@ -8,6 +8,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from safepg_gym.facts.wrappers import allow_reset, strict_monitors
+
+Seeds = int | list[int] | None  # one for each env; a number s stands for s, s + 1, ...
 Step = tuple[Any, np.ndarray, np.ndarray, Any]  # observations, rewards, dones and infos
 
 
@@ -19,8 +22,8 @@ class Driver(ABC):
     waits_for_reset = False
 
     @abstractmethod
-    def reset(self, seed: int | None) -> Any:
-        """Begin an episode in every env, the i-th from ``seed + i``."""
+    def reset(self, seed: Seeds) -> Any:
+        """Begin an episode in every env."""
 
     @abstractmethod
     def step(self, actions: np.ndarray) -> Step: ...
@@ -28,6 +31,18 @@ class Driver(ABC):
     @abstractmethod
     def masks(self) -> Any:
         """What each env's ``action_masks`` gives."""
+
+
+class DriverWrapper(Driver):
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self.num_envs = driver, driver.num_envs
+        self.resets_next_step, self.waits_for_reset = driver.resets_next_step, driver.waits_for_reset
+
+    def step(self, actions: np.ndarray) -> Step:
+        return self._driver.step(actions)
+
+    def masks(self) -> Any:
+        return self._driver.masks()
 
 
 def env_seed(seed: np.random.SeedSequence) -> int:
@@ -43,10 +58,13 @@ class OneEnvDriver(Driver):
     def __init__(self, env: gym.Env) -> None:
         self.env, self._space = env, env.observation_space
         self._is_box = isinstance(self._space, gym.spaces.Box)
+        self._is_strict = bool(strict_monitors(env))
         self._dones = np.array([False]), np.array([True])
 
-    def reset(self, seed: int | None) -> Any:
-        return self._batch(self.env.reset(seed=seed)[0])
+    def reset(self, seed: Seeds) -> Any:
+        if self._is_strict:
+            allow_reset(self.env)
+        return self._batch(self.env.reset(seed=seed[0] if isinstance(seed, list) else seed)[0])
 
     def step(self, actions: np.ndarray) -> Step:
         observation, reward, terminated, truncated, info = self.env.step(actions[0])
@@ -72,8 +90,11 @@ class VecEnvDriver(Driver):
         self.env, self.num_envs = env, env.num_envs
         self._normalizer, self.resets_next_step = normalizer, resets_next_step
 
-    def reset(self, seed: int | None) -> Any:
-        if seed is not None:
+    def reset(self, seed: Seeds) -> Any:
+        if isinstance(seed, list):
+            self.env.seed(seed[0])
+            self.env.unwrapped._seeds = list(seed)  # SB3 has no public way to give each env its own
+        elif seed is not None:
             self.env.seed(seed)
         return self.env.reset()
 
@@ -95,14 +116,16 @@ class VectorEnvDriver(Driver):
 
     def __init__(self, env: VectorEnv) -> None:
         self.env, self.num_envs = env, env.num_envs
-        mode = env.metadata.get("autoreset_mode")
+        # Before Gymnasium 1.2 the metadata is shared by all envs of a class, so the attribute comes first.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         if mode is None:
             raise ValueError(f'{env} does not say how it resets. Set its metadata["autoreset_mode"].')
         self.resets_next_step = AutoresetMode(mode) is AutoresetMode.NEXT_STEP
         self._resets_by_hand = AutoresetMode(mode) is AutoresetMode.DISABLED
 
-    def reset(self, seed: int | None) -> Any:
-        return self.env.reset(seed=seed)[0]
+    def reset(self, seed: Seeds) -> Any:
+        given: Any = seed[0] if isinstance(seed, list) and len(seed) == 1 else seed
+        return self.env.reset(seed=given)[0]
 
     def step(self, actions: np.ndarray) -> Step:
         observations, rewards, terminated, truncated, infos = self.env.step(actions)

@@ -43,9 +43,8 @@ def flatten(space: spaces.Space, observations: Any) -> np.ndarray:
     for leaf, values in leaves(space, observations):
         rows = np.asarray(values).reshape(len(values), -1)
         if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-            sizes = np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec)
-            offsets = rows - np.ravel(leaf.start)
-            parts += [offsets[:, [i]] == np.arange(size) for i, size in enumerate(sizes)]
+            sizes, starts = discrete_parts(leaf)
+            parts += [rows[:, [i]] == starts[i] + np.arange(size) for i, size in enumerate(sizes)]
         else:
             parts.append(rows)
     return np.concatenate(parts, axis=1, dtype=float)
@@ -73,3 +72,23 @@ def sample_observations(space: spaces.Space, count: int) -> Any:
     batch = batch_space(copy.deepcopy(space), count)
     batch.seed(0)
     return batch.sample()
+
+
+def discrete_parts(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """For each number in a Discrete, MultiDiscrete or MultiBinary: how many values it has, and the first."""
+    if isinstance(space, spaces.MultiBinary):
+        return np.full(np.prod(space.shape), 2), np.zeros(np.prod(space.shape), np.int64)
+    sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return np.ravel(sizes).astype(np.int64), np.ravel(space.start).astype(np.int64)
+
+
+def observed_numbers(value: Any) -> np.ndarray:
+    """The numbers in an observation of any space; a long one is summed in 64 parts."""
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value)]
+    if isinstance(value, tuple | list):
+        value = np.concatenate([np.zeros(0), *map(observed_numbers, value)])
+    elif value is None or isinstance(value, str):
+        value = list((value or "").encode())
+    numbers = np.ravel(value).astype(float)
+    return numbers if len(numbers) <= 64 else np.add.reduceat(numbers, np.arange(64) * len(numbers) // 64)

@@ -30,25 +30,19 @@ def read_task(
         gamma = checks.discount("The env's gamma", usual_gamma if facts[0].gamma is None else facts[0].gamma)
     declared = _union([each.reward_range for each in facts]), _union([each.return_range for each in facts])
     trust = next((each.range_assumption for each in facts if each.range_assumption), None)
-    rewards, returns = ranges or (each and checks.interval("the env's range", each) for each in declared)
-    if rewards is None and returns is None:
-        changers = [name for each in facts for name in each.reward_changers]
-        cause = f", since the wrapper {changers[0]} may change them" if changers else ""
-        raise ValueError(
-            f"No finite range is known for this env's rewards{cause}, and the guarantee needs one. Pass "
-            'reward_range=(low, high) or return_range=(low, high); or reward_range="observed" for an '
-            "approximate guarantee."
-        )
+    steps, (rewards, returns) = checks.together(
+        lambda: _horizon(facts, horizon), lambda: ranges or _checked(facts, *declared)
+    )
     unchecked = {each.unchecked for each in facts if each.unchecked}
     is_implied = not returns and declared[0] and _union([rewards, declared[0]]) == rewards
     assumptions = range_assumptions(rewards, returns, trust if not ranges or is_implied else "as you stated")
-    horizon, totals = _horizon(facts, horizon), {each.total for each in facts}
+    totals = {each.total for each in facts}
     total = totals.pop() if len(totals) == 1 and not ranges else None
-    if total and (gamma, horizon) == (1, total.horizon):
+    if total and (gamma, steps) == (1, total.horizon):
         returns = total.bounds
         source = "a generous range that the env does not enforce" if total.is_assumed else None
         assumptions += range_assumptions(None, returns, source)
-    return Task(gamma, horizon, rewards, returns, (*assumptions, *unchecked))
+    return Task(gamma, steps, rewards, returns, (*assumptions, *unchecked))
 
 
 def range_assumptions(rewards: Range | None, returns: Range | None, source: str | None) -> tuple[str, ...]:
@@ -60,13 +54,25 @@ def range_assumptions(rewards: Range | None, returns: Range | None, source: str 
     )
 
 
+def _checked(facts: Sequence[Facts], *declared: Range | None) -> list[Range | None]:
+    if not any(declared):
+        changers = [name for each in facts for name in each.reward_changers]
+        cause = f", since the wrapper {changers[0]} may change them" if changers else ""
+        raise ValueError(
+            f"No finite range is known for this env's rewards{cause}, and the guarantee needs one. Pass "
+            "reward_range=(low, high) (reward_range: [low, high] in YAML, or --reward-range LOW HIGH), or "
+            'return_range likewise; or reward_range="observed" for an approximate guarantee.'
+        )
+    return [each and checks.interval("the env's range", each) for each in declared]
+
+
 def _horizon(facts: Sequence[Facts], given: int | None) -> int:
     own = [each.time_limit or 0 for each in facts]
     limits = [limit for limit in (all(own) and max(own), given) if limit]
     if not limits:
         raise ValueError(
             "The env has no time limit, so an episode might never end. "
-            "Pass horizon=..., or make the env with max_episode_steps=...."
+            "Pass horizon=N (horizon: N in YAML, or --horizon N), or make the env with max_episode_steps=N."
         )
     return checks.count("The env's time limit (horizon=... shortens it)", min(limits), most=MAX_HORIZON)
 

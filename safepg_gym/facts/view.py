@@ -48,8 +48,8 @@ class EnvView:
 
     @property
     def has_copies(self) -> bool:
-        """Whether each env of the batch can be stepped by itself, on the actions that the batch takes."""
-        return bool(self.local or self.has_workers) and not self.unknown_wrappers
+        """Whether each env of the batch is an object of its own, with a seed of its own."""
+        return bool(self.local or self.has_workers)
 
     @property
     def unknown_wrappers(self) -> list[str]:

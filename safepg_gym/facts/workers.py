@@ -13,9 +13,11 @@ _MAILBOX, _VISIT = "_safepg_mailbox", "_safepg_visit"
 
 def require_in_step(env: Any) -> None:
     """An unread answer would be taken for the next one. ``AsyncVectorEnv`` checks this by itself."""
-    if not isinstance(env, AsyncVectorEnv) and (env.waiting or any(pipe.poll() for pipe in env.remotes)):
+    is_async = isinstance(env, AsyncVectorEnv)
+    if env.closed or (not is_async and (env.waiting or any(pipe.poll() for pipe in env.remotes))):
         raise ValueError(
-            "This SubprocVecEnv was closed or interrupted in mid-step. Make a new one and call set_env."
+            f"This {type(env).__name__} was closed or interrupted in mid-step. "
+            "Make a new one and call set_env."
         )
 
 

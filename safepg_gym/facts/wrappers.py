@@ -42,6 +42,11 @@ def keeps_rewards(wrapper: type) -> bool:
     return stepper in _KEEP_REWARDS
 
 
+def sums_rewards(wrapper: type) -> bool:
+    """RL Zoo's ``FrameSkip`` adds up those of ``_skip`` steps."""
+    return _stepper(wrapper) == "FrameSkip"
+
+
 def layers(env: gym.Env) -> list[Any]:
     """The wrappers from the outside in, then the env itself."""
     return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
@@ -51,3 +56,13 @@ def is_patched(*objects: object) -> bool:
     """Whether any has had a method replaced."""
     own = ((each, name) for each in objects for name, value in vars(each).items() if callable(value))
     return any(callable(getattr(type(each), name, None)) for each, name in own)
+
+
+def strict_monitors(env: gym.Env) -> list[Any]:
+    return [each for each in layers(env) if vars(each).get("allow_early_resets") is False]
+
+
+def allow_reset(env: gym.Env) -> None:
+    """Tell a ``Monitor(allow_early_resets=False)`` that its episode is over: ours end at the horizon too."""
+    for monitor in strict_monitors(env):
+        monitor.needs_reset = True

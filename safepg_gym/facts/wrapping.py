@@ -1,5 +1,7 @@
 """Present whatever the user gave as an env to SB3 as a ``VecEnv``."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 import gymnasium as gym
@@ -34,9 +36,10 @@ class VectorEnvAdapter(VecEnv):
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
 
     def reset(self) -> Any:
-        seed, self.uses = self._seeds[0], self.uses + 1
+        seeds: Any = self._seeds
         self._reset_seeds()
-        return self.vector_env.reset(seed=seed)[0]
+        self.uses += 1
+        return self.driver.reset(seeds if seeds[0] is not None and seeds[0] == seeds[-1] else seeds[0])
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions, self.uses = actions, self.uses + 1
@@ -104,3 +107,17 @@ def as_vec_env(env: Any) -> VecEnv:
     if env is None:
         raise ValueError('SafeAdaptivePG needs an env, as in SafeAdaptivePG("MlpPolicy", "CartPole-v1").')
     raise TypeError(f"env must be a Gymnasium env or vector env, an SB3 VecEnv or an env id, got {env!r}.")
+
+
+@contextmanager
+def five_values() -> Iterator[None]:
+    """Explain the error that a ``step`` with six values causes, in whichever wrapper unpacks them first."""
+    try:
+        yield
+    except (ValueError, gym.error.Error) as error:
+        if not any(sign in str(error) for sign in ("too many values to unpack (expected 5", "returned: 6")):
+            raise
+        raise ValueError(
+            "The env's step must return five values. Safety-Gymnasium's adds a cost: wrap it in "
+            "safety_gymnasium.wrappers.SafetyGymnasium2Gymnasium, which moves that into info."
+        ) from error

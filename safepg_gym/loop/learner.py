@@ -14,12 +14,14 @@ from safepg_gym.loop.watch import Watch
 from safepg_gym.meta import registry
 from safepg_gym.meta.protocol import MetaOptimizer, Parameters, Problem, Update
 from safepg_gym.rollouts.collector import Collector, Meter, Reducer, Tally
-from safepg_gym.rollouts.replay import Replayer
+from safepg_gym.rollouts.replay import NotIndependent, Replayer
+from safepg_gym.rollouts.stream import Shown
 
 # Rounding to float32 may take a feature past its bound by this share of it.
 _ROUNDING = 1e-6
 # An observed range grows to this many times what was seen, so that it seldom has to grow again.
 _OBSERVED_MARGIN = 1.25
+OUTDATED = "the env was edited"
 
 
 class Record(NamedTuple):
@@ -45,17 +47,25 @@ class Weights(Protocol):
 
 
 class Observer(Protocol):
+    has_on_update: bool
     window: int  # it wants the returns of so many recent episodes
 
     def on_request(self) -> None: ...
 
-    def on_step(self, *step: Any) -> None: ...
+    def on_step(self, step: Shown) -> bool: ...
 
     def on_chunk(self, tally: Tally) -> None: ...
 
     def on_gathered(self) -> None: ...
 
     def on_decided(self, record: Record | None) -> None: ...
+
+
+class Checkup(NamedTuple):
+    """Each says whether the user's own code has edited the env."""
+
+    before_update: Callable[[], bool]
+    after_update: Callable[[], bool]
 
 
 class Learner:
@@ -117,11 +127,11 @@ class Learner:
         collector: Collector,
         observer: Observer,
         replayer: Replayer | None,
-        has_changed: Callable[[], bool],
+        checkup: Checkup,
     ) -> str | None:
         """Learn until the budget is spent (None), or the meta-optimizer sees no way on (its reason).
 
-        Before each update, ``has_changed`` and then the ``replayer`` look for a change in the env.
+        It returns ``OUTDATED`` if the env has been edited, so that another collector may be needed.
         """
         has_budget = min(self.meter.episode_limit, self.meter.timestep_limit) < math.inf
         checks_features = self.meta.needs_bounded_features and not collector.keeps_feature_bound
@@ -145,11 +155,16 @@ class Learner:
                 self._is_gathering = collector.has_episodes_under_way
                 observer.on_gathered()
                 update = self.meta.decide(parameters) if self._current(policy) is parameters else None
-                if update and (has_changed() or (replayer and not self._confirm(policy, replayer, observer))):
+                if update and self._is_gathering:  # their rewards count, although they will be dropped
+                    self._check(Extremes.of(collector.queued_rewards(), np.zeros(0)))
+                is_edited = bool(update) and checkup.before_update()
+                if update and (is_edited or (replayer and not self._confirm(policy, replayer, observer))):
                     update = None
                     self.ledger.record("abandoned", reason="the env or the weights changed during it")
                     collector.drop_episodes()
                 observer.on_decided(update and self._apply(policy, update))
+                if is_edited or (update and checkup.after_update()):
+                    return OUTDATED
                 if update and self.meter.is_spent:
                     break  # any episodes still under way are the old policy's
         except BaseException:
@@ -159,6 +174,15 @@ class Learner:
         finally:
             self._is_gathering = False
         return None
+
+    def play(self, policy: Weights, collector: Collector, episodes: int, observer: Observer) -> None:
+        """Run episodes that are counted and checked, but that no meta-optimizer sees."""
+        observer.on_request()
+        reduce = Reducer(len, self._ranges.gamma, observer.window, measures_features=False)
+        for tally, _ in collector.collect(self._current(policy), episodes, reduce):
+            self._check(tally.extremes)
+            observer.on_chunk(tally)
+        observer.on_gathered()
 
     def catch_up(self, policy: Weights, events: Sequence[Event]) -> None:
         """Take on what a killed process added to the ledger after this state was saved."""
@@ -241,8 +265,12 @@ class Learner:
         """Whether the env is as it was. Replays are counted, checked and shown like any other episodes."""
         try:
             is_same = self.watch.advance(replayer, parameters, self.meter.episodes)
-        except BaseException:
+        except BaseException as error:
             replayer.count(self.meter, None)
+            if isinstance(error, NotIndependent):
+                self.watch.forget()
+                self.forget("a replay refused the env")
+                self.ledger.record("env refused")
             raise
         if not is_same:
             self.on_change("env changed")

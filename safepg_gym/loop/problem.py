@@ -2,22 +2,40 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
 
+from safepg_gym import checks
 from safepg_gym.core.problem import Problem
 from safepg_gym.facts import batch
+from safepg_gym.facts.describe import describe
 from safepg_gym.facts.task import Task, range_assumptions, read_task
 from safepg_gym.facts.view import EnvView
+from safepg_gym.facts.wrapping import as_vec_env
 from safepg_gym.loop.settings import Settings
 from safepg_gym.meta import registry
 from safepg_gym.meta.betting import Betting
 from safepg_gym.meta.paper import Exact
+from safepg_gym.policies.keywords import count_outputs
 from safepg_gym.policies.modules import LinearPolicy
 
 # Features times horizon (one episode in memory), and weights times horizon (the paper's baselines).
 MAX_EPISODE_NUMBERS = 2**27
 _INDEPENDENT = "episodes are independent and of one task, as assume_independent=True says"
+
+
+def usable_env(env: Any, settings: Settings) -> VecEnv:
+    """``as_vec_env``. If SB3 cannot hold the env's observations, the error lists what else is missing."""
+    try:
+        return as_vec_env(env)
+    except ValueError:
+        if isinstance(env, gym.Env):
+            task = partial(read_task, [describe(env)], settings.gamma, settings.horizon, settings.ranges)
+            checks.together(partial(as_vec_env, env), partial(count_outputs, env.action_space), task)
+        raise
 
 
 def task_of(view: EnvView, settings: Settings) -> Task:
@@ -29,7 +47,7 @@ def task_without_env(before: Task, settings: Settings) -> Task:
     """What is not set stays as it was. Only an env can tell whether a longer horizon is within its limit."""
     gamma = before.gamma if settings.gamma is None else settings.gamma
     rewards, returns = settings.ranges or (before.reward_range, before.return_range)
-    is_same = settings.observes_range or (_with_zero(rewards), returns) == before[2:4]
+    is_same = settings.observes_range or (rewards, returns) == before[2:4]
     added = (
         *(() if is_same else range_assumptions(rewards, returns, "as you stated")),
         *_independence(settings),
@@ -52,7 +70,7 @@ def pose_problem(settings: Settings, policy: LinearPolicy, task: Task, view: Env
         horizon=task.horizon,
         delta=settings.delta,
         reward_range=_with_zero(task.reward_range),
-        return_range=task.return_range,
+        return_range=task.return_range or _of_one_step(task),
         range_is_observed=settings.observes_range,
         update=settings.update or ("natural" if head.features.layers and is_betting else "coordinate"),
         learn_std=policy.learn_std,
@@ -67,6 +85,16 @@ def pose_problem(settings: Settings, policy: LinearPolicy, task: Task, view: Env
 def _with_zero(rewards: tuple[float, float] | None) -> tuple[float, float] | None:
     """An episode that has ended earns 0."""
     return rewards and (min(rewards[0], 0.0), max(rewards[1], 0.0))
+
+
+def _of_one_step(task: Task) -> tuple[float, float] | None:
+    """A single reward is the return, so its range need not be widened to hold 0."""
+    rewards = task.reward_range
+    return (
+        rewards
+        if task.horizon == 1 and rewards != _with_zero(rewards) and rewards and rewards[0] < rewards[1]
+        else None
+    )
 
 
 def _independence(settings: Settings) -> tuple[str, ...]:

@@ -19,13 +19,13 @@ _SHARED_LIBRARIES = ("gymnasium.", "stable_baselines3.", "numba.")
 class Template:
     """Makes fresh copies of a controller as it is now: a function of one observation, or SB3's ``predict``.
 
-    What cannot be pickled is shared by all the copies; ``probes.require_repeatable`` checks for that.
+    The copies share classes, modules and handles; ``probes.require_repeatable`` looks for memory there.
     """
 
     def __init__(self, controller: Any) -> None:
         if isinstance(controller, FunctionType):
             controller = _with_own_globals(controller)
-        elif hasattr(controller, "predict"):
+        elif hasattr(controller, "predict") and _is_sb3_style(controller):
             controller = _Predicting(controller)
         self._packed, self._shared = _pack(controller, (*_SHARED_LIBRARIES, "torch.nn.parameter"))
 
@@ -54,6 +54,22 @@ class _Predicting:
         return actions[0]
 
 
+def _is_sb3_style(controller: Any) -> bool:
+    """An MPC may be callable, and have a ``predict`` of its own kind."""
+    return not callable(controller) or "deterministic" in inspect.signature(controller.predict).parameters
+
+
+def _is_handle(item: Any) -> bool:
+    """A file, lock or socket, which cannot be copied."""
+    if type(item).__module__ in ("builtins", "numpy"):
+        return False
+    try:
+        item.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    except TypeError:
+        return True
+    return False
+
+
 def _with_own_globals(function: FunctionType) -> FunctionType:
     """Under a name that cannot be imported, a function is pickled with the globals that it uses."""
     twin = FunctionType(
@@ -70,7 +86,11 @@ def _pack(controller: Any, libraries: tuple[str, ...]) -> tuple[bytes | None, li
     class Packer(cloudpickle.Pickler):
         def persistent_id(self, item: Any) -> int | None:
             is_fixed = isinstance(item, type | ModuleType | CodeType)
-            if is_fixed or any(kind.__module__.startswith(libraries) for kind in type(item).__mro__):
+            if (
+                is_fixed
+                or _is_handle(item)
+                or any(kind.__module__.startswith(libraries) for kind in type(item).__mro__)
+            ):
                 shared.append(item)
                 return len(shared) - 1
             return None

@@ -7,21 +7,22 @@ import numpy as np
 from gymnasium import spaces
 
 from safepg_gym import checks
-from safepg_gym.facts.spaces import leaves, sample_observations
+from safepg_gym.facts.spaces import discrete_parts, leaves, sample_observations
 from safepg_gym.policies.features import custom_features
 
 MAX_OUTPUTS = 1_024
+USUAL_EPSILON = 0.1
 
 
 def count_outputs(space: spaces.Space) -> int:
-    if isinstance(space, spaces.Discrete):
-        size = int(space.n)
-    elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating) and space.is_bounded():
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        size = int(discrete_parts(space)[0].sum())
+    elif isinstance(space, spaces.Box) and space.is_bounded():
         size = space.low.size
     else:
         raise ValueError(
-            f"The action space {space} is not supported. Wrap the env so that it takes a Discrete action, "
-            "or a Box of floats with finite bounds."
+            f"The action space {space} is not supported. Wrap the env (env_wrapper, in YAML) so that it "
+            "takes a Discrete, MultiDiscrete or MultiBinary action, or a Box with finite bounds."
         )
     return checks.count("The number of actions or action dimensions", size, most=MAX_OUTPUTS)
 
@@ -69,3 +70,14 @@ def checked_std(space: spaces.Box, std: Any, log_std: float | None) -> np.ndarra
             f"dimensions, got {values.tolist()}. Learning needs some exploration noise."
         )
     return np.resize(values, space.low.size)
+
+
+def checked_epsilon(epsilon: Any, needs_one: bool) -> float:
+    if epsilon is not None and not needs_one:
+        raise ValueError("epsilon is for a controller with discrete actions. Leave it out.")
+    chance = USUAL_EPSILON if epsilon is None else checks.number("epsilon", epsilon)
+    if not 0 < chance < 1:
+        raise ValueError(
+            f"epsilon is the chance of a random action: give one strictly between 0 and 1, not {epsilon!r}."
+        )
+    return chance

@@ -11,28 +11,24 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3 import PPO, SAC, TD3
-from stable_baselines3.common.distributions import (
-    CategoricalDistribution,
-    DiagGaussianDistribution,
-    Distribution,
-)
+from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 
 from safepg_gym import checks
 from safepg_gym.core.distributions import Parameters
-from safepg_gym.facts.normalization import Scaling
 from safepg_gym.facts.spaces import flat_bounds, leaves, map_arrays, select
-from safepg_gym.policies import keywords, probes
+from safepg_gym.policies import export, keywords
 from safepg_gym.policies.features import FeatureMap, Normalizer, relu
-from safepg_gym.policies.head import FORBIDDEN, Head, make_head
+from safepg_gym.policies.head import Head, make_head
+from safepg_gym.policies.inputs import KnowsItsInputs, to_numpy
 
 MAX_FEATURES = 4_096
 # Frozen units must bend within the range of their inputs, and each in another place.
 _WEIGHT_SCALE, _OFFSET_SCALE = 2.5, 0.5
 
 
-class LinearPolicy(BasePolicy):
+class LinearPolicy(KnowsItsInputs, BasePolicy):
     """A Gaussian with mean ``centre of the action box + theta @ φ(s)``, or a softmax of ``theta @ φ(s)``.
 
     docs/reference.md describes the keywords, which users give as ``policy_kwargs``.
@@ -41,11 +37,7 @@ class LinearPolicy(BasePolicy):
     default_net_arch: tuple[int, ...] = ()
     theta: nn.Parameter
     std: torch.Tensor | None
-    # What the weights are for; None while it is not known. They travel in the state dict's metadata.
-    scaling: Scaling | None = None
-    has_masks: bool | None = None
-    probes: dict[str, Any] | None = None
-    _n_probed = 0
+    _epsilon = 1.0
     _viewed: tuple[Any, Parameters] | None = None
 
     def __init__(
@@ -65,6 +57,7 @@ class LinearPolicy(BasePolicy):
         activation_fn: type[nn.Module] = nn.Tanh,
         normalizer: tuple[Any, Any, Any] | None = None,
         controller: Any = None,
+        epsilon: float | None = None,
     ) -> None:
         self._given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__(observation_space, action_space)
@@ -76,6 +69,7 @@ class LinearPolicy(BasePolicy):
         if not (isinstance(activation_fn, type) and issubclass(activation_fn, nn.Module)):
             raise ValueError(f"activation_fn must be a class such as torch.nn.Tanh, got {activation_fn!r}.")
         self._activation_fn = activation_fn
+        vars(self)["activation"] = activation_fn().requires_grad_(False).eval()  # no part of the state dict
         self.n_inputs = keywords.count_inputs(observation_space, features)
         widths = self._widths(net_arch)
         n_features = self.n_inputs + sum(widths[-1:]) + self.has_bias
@@ -93,52 +87,24 @@ class LinearPolicy(BasePolicy):
             self.register_buffer(
                 "std", torch.from_numpy(keywords.checked_std(action_space, std, log_std_init))
             )
-        elif std is not None or learn_std or controller is not None:
-            raise ValueError(
-                "std, learn_std and a controller need Box actions, and these are Discrete. Leave them out."
-            )
+        elif std is not None or learn_std:
+            raise ValueError("std and learn_std need Box actions, and these are discrete. Leave them out.")
         else:
             self.std = None
+        self._epsilon = keywords.checked_epsilon(epsilon, controller is not None and self.std is None)
         self.note_probes()
-        probes.require_repeatable(self.head, self.probes or {})
 
     def describe(self, name: str | None = None) -> str:
         """This policy as the baseline of a guarantee."""
         name = name or ("the starting policy" if self.head.controller is None else "your controller")
         if self.std is None:
-            return f"{name}, with sampled actions"
+            exploring = f" plus random actions with chance {self._epsilon:g}"
+            return name + (", with sampled actions" if self.head.controller is None else exploring)
         return f"{name} plus noise of sigma = {', '.join(dict.fromkeys(f'{each:.3g}' for each in self.std))}"
 
-    def describe_inputs(self) -> str:
-        names = " and ".join(dict.fromkeys(each["name"] for each in self.scaling or ()))
-        return f", on observations that pass through {names}" * bool(names)
-
-    def require_inputs(self, scaling: Scaling, has_masks: bool) -> None:
-        """Refuse an env, a controller or features that would give the weights other inputs."""
-        probes.require_same_functions(self.head, self.probes or {})
-        ignores_inputs = (
-            self.head.controller is None and not self.view().theta[:, : -self.has_bias or None].any()
-        )
-        if self.scaling is not None and not ignores_inputs:
-            probes.require_same_scaling(self.scaling, scaling)
-        if self.has_masks and not has_masks:
-            raise ValueError(
-                "These weights are for an env with action_masks, and this one has none. Add them."
-            )
-
-    def adopt_inputs(self, scaling: Scaling, has_masks: bool) -> bool:
-        """Whether the policy has become another: one that keeps to masks that it did not have."""
-        has_masks = has_masks and self.std is None
-        is_other = has_masks and self.has_masks is False
-        self.scaling, self.has_masks, self.head.has_masks = scaling, has_masks, has_masks
-        return is_other
-
-    def note_probes(self) -> None:
-        """Probe the user's functions, again if real observations have come since the last time."""
-        if self.probes is None or len(self.head.first_observations) > self._n_probed:
-            if self.probes:
-                probes.require_same_functions(self.head, self.probes)
-            self.probes, self._n_probed = probes.probe(self.head), len(self.head.first_observations)
+    @property
+    def ignores_inputs(self) -> bool:  # type: ignore[override]
+        return self.head.controller is None and not self.view().theta[:, : -self.has_bias or None].any()
 
     def seed_actions(self, seed: int | None) -> None:
         """Seed the noise of ``predict``, which no collector shares."""
@@ -155,7 +121,7 @@ class LinearPolicy(BasePolicy):
         return [checks.count("Each width in net_arch", width, most=MAX_FEATURES) for width in widths]
 
     @cached_property
-    def head(self) -> Head:
+    def head(self) -> Head:  # type: ignore[override]
         """The NumPy form of this policy. It shares the hidden weights' memory."""
         arrays = [each.numpy() for each in self.hidden]
         normalizer, controller = self._given["normalizer"], self._given["controller"]
@@ -170,7 +136,7 @@ class LinearPolicy(BasePolicy):
             or partial(_through_torch, self._activation_fn().double()),
             self.feature_bound,
         )
-        head = make_head(features, self.action_space, controller)
+        head = make_head(features, self.action_space, controller, self._epsilon)
         head.has_masks = bool(self.has_masks)
         return head
 
@@ -210,26 +176,13 @@ class LinearPolicy(BasePolicy):
                 )
             if not values.isfinite().all() or (name == "std" and (values <= 0).any()):
                 raise ValueError(f"{name} must be finite, and std positive; the policy is unchanged.")
-        inputs = map_arrays(_to_numpy, getattr(state_dict, "_metadata", {}).get("", {}).get("inputs", {}))
-        if "probes" in inputs:
-            probes.require_same_functions(self.head, inputs["probes"])
-        if self.scaling is not None and inputs.get("scaling") is not None:
-            probes.require_same_scaling(inputs["scaling"], self.scaling)
-        if self.has_masks is not None and inputs.get("has_masks", self.has_masks) != self.has_masks:
-            raise ValueError("Only one of these weights and this model's env uses action_masks. Match them.")
-        for name in inputs.keys() - {
-            name for name in ("scaling", "has_masks") if getattr(self, name) is not None
-        }:
-            setattr(self, name, inputs[name])
-        self.head.has_masks = bool(self.has_masks)
+        self._load_inputs(getattr(state_dict, "_metadata", {}).get("", {}).get("inputs", {}))
         return super().load_state_dict(state_dict, strict)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         state = super().state_dict(*args, **kwargs)
-        if hasattr(state, "_metadata"):
-            tensors = map_arrays(torch.tensor, self.probes or {})  # SB3 loads no arrays
-            inputs = {"scaling": self.scaling, "has_masks": self.has_masks, "probes": tensors}
-            state._metadata[kwargs.get("prefix", "")[:-1]]["inputs"] = inputs
+        if hasattr(state, "_metadata") and not kwargs.get("prefix"):
+            state._metadata[""]["inputs"] = self._inputs_state()
         return state
 
     def predict(
@@ -242,44 +195,48 @@ class LinearPolicy(BasePolicy):
     ) -> tuple[np.ndarray, Any]:
         """The state holds a controller's memory, and is advanced in place. With None, an episode begins."""
         batch, count, is_batch = self._as_batch(observation)
-        head, shape = self.head, (self.head.n_outputs, count)
+        head, shape, memory = self.head, (self.head.n_outputs, count), [None] * count
         noise = np.zeros(shape) if deterministic else head.distribution.noise(self._rng, shape)
-        if head.has_masks or action_masks is not None:
-            noise += self._penalties(action_masks, count)
-        memory = [None] * count
         if head.controller is not None and state is not None:
             starts = np.broadcast_to(False if episode_start is None else episode_start, count)
             memory = [None if is_start else each for each, is_start in zip(state[0], starts, strict=True)]
-        actions = head.act(self.view(), batch, np.ones((head.features.size, count)), noise, memory)
+        offsets = head.offsets(batch, memory, self._checked(action_masks))
+        actions = head.act(self.view(), batch, np.ones((head.features.size, count)), noise, offsets)
         if memory[0] is not None:
             state = (np.fromiter(memory, object, count),)
         return (actions if is_batch else actions.squeeze(axis=0)), state
 
+    def forward(
+        self, obs: Any, deterministic: bool = False, action_masks: Any = None
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """``predict``'s actions, values (0: there is no critic) and log densities, traceable for export."""
+        outputs = export.outputs(self, obs)
+        if self._checked(action_masks) is not None:
+            outputs = outputs.masked_fill(~torch.as_tensor(action_masks).bool(), -1e30)
+        actions, log_probs = export.act(self.head, outputs, self.std, deterministic)
+        return actions, torch.zeros_like(outputs[:, :1]), log_probs
+
     def get_distribution(self, observation: Any, action_masks: Any = None) -> Distribution:
         """The distribution of the unclipped actions, as SB3's actor-critic policies give it."""
-        batch, count, _ = self._as_batch(map_arrays(_to_numpy, observation))
+        batch, count, _ = self._as_batch(map_arrays(to_numpy, observation))
         features = np.ones((self.head.features.size, count))
         self.head.features.fill(batch, features)
-        outputs = self.view().theta @ features + self.head.offsets(batch, [None] * count)
-        rows = torch.from_numpy((outputs + self._penalties(action_masks, count)).T)
-        if self.std is None:
-            return CategoricalDistribution(len(outputs)).proba_distribution(rows)
-        return DiagGaussianDistribution(len(outputs)).proba_distribution(rows, self.std.log())
+        offsets = self.head.offsets(batch, [None] * count, self._checked(action_masks))
+        return export.distribution(
+            self.head, torch.from_numpy((self.view().theta @ features + offsets).T), self.std
+        )
 
-    def _penalties(self, masks: Any, count: int) -> Any:
+    def _checked(self, masks: Any) -> Any:
         if masks is None and self.has_masks:
             raise ValueError(
                 "This policy was certified with the env's action masks. Give predict action_masks=..., and "
                 "evaluate it with sb3_contrib's MaskableEvalCallback or maskable evaluate_policy."
             )
-        if masks is not None and self.std is not None:
-            raise ValueError("action_masks needs Discrete actions, and these are a Box. Leave it out.")
-        return 0.0 if masks is None else FORBIDDEN * self.head.forbidden(masks, count)
+        return masks
 
     def _predict(self, observation: Any, deterministic: bool = False) -> torch.Tensor:
-        return torch.from_numpy(
-            self.predict(map_arrays(_to_numpy, observation), deterministic=deterministic)[0]
-        )
+        actions, _ = self.predict(map_arrays(to_numpy, observation), deterministic=deterministic)
+        return torch.from_numpy(actions)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return dict(self._given)
@@ -335,10 +292,6 @@ _NUMPY_ACTIVATIONS: dict[type, Callable[[np.ndarray], np.ndarray]] = {
 
 def _through_torch(module: nn.Module, values: np.ndarray) -> np.ndarray:
     return module.eval()(torch.from_numpy(values.T)).detach().numpy().T
-
-
-def _to_numpy(values: Any) -> Any:
-    return values.cpu().numpy() if isinstance(values, torch.Tensor) else values
 
 
 def _frozen(values: np.ndarray) -> nn.Parameter:

@@ -81,15 +81,16 @@ def require_same_scaling(certified: Scaling, found: Scaling) -> None:
         )
     if not is_same_scaling(certified, found):
         raise ValueError(
-            f"{names(found)} has other statistics than those that these weights were certified on. "
-            "Load the ones that were saved with the model, and keep them frozen."
+            f"{names(found)} has other statistics, or another function, than these weights were certified "
+            "on. Use those of the training, and keep them frozen."
         )
 
 
 def is_same_scaling(first: Scaling, second: Scaling) -> bool:
     def is_same(a: dict[str, Any], b: dict[str, Any]) -> bool:
         if "mean" not in a or "mean" not in b:
-            return a["name"] == b["name"]
+            results = [np.array(each["results"]) for each in (a, b) if each.get("results")]
+            return a["name"] == b["name"] and (len(results) < 2 or _is_close(*results))
         if a["key"] != b["key"] or np.shape(a["mean"]) != np.shape(b["mean"]) or a["clip"] != b["clip"]:
             return False
         return np.allclose(np.subtract([a["mean"], a["std"]], [b["mean"], b["std"]]) / a["std"], 0, atol=1e-6)
@@ -103,7 +104,7 @@ def _responses(head: Head, observations: Any) -> dict[str, np.ndarray]:
     count, found, memory = _count(observations), {}, [None]
     if head.features.custom is not None:
         found["features"] = custom_features(head.features.custom, select(observations, ...), count)
-    if head.controller is not None:
+    if head.controller is not None and not head.reads_env:
         steps = [head.offsets(select(observations, slice(i, i + 1)), memory) for i in range(count)]
         found["controller"] = np.hstack(steps).T
     return found

@@ -1,7 +1,6 @@
 """Start from what already works: a trained actor, or any controller."""
 
 import warnings
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -9,22 +8,25 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution
+from stable_baselines3.common.distributions import BernoulliDistribution
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
-from safepg_gym.facts.normalization import Scaling, normalizers, read_scaling
+from safepg_gym.facts.normalization import Scaling, normalizers, outer_scaling, read_scaling
 from safepg_gym.facts.spaces import leaves, sample_observations
 from safepg_gym.facts.view import EnvView
+from safepg_gym.policies.actors import FrozenActor
 from safepg_gym.policies.controllers import snapshot
 from safepg_gym.policies.features import Normalizer
 from safepg_gym.policies.modules import LinearPolicy
-from safepg_gym.policies.probes import is_same_scaling
+from safepg_gym.policies.probes import is_same_scaling, require_same_scaling
 
+_FAMILIES = [
+    f"{name}Distribution" for name in ("DiagGaussian", "Categorical", "MultiCategorical", "Bernoulli")
+]
 _UNKNOWN = " as it acts on this env's observations (how they were scaled in its training is not known)"
 
 
@@ -32,37 +34,6 @@ class Start(NamedTuple):
     options: dict[str, Any]  # for policy_kwargs
     name: str  # of the baseline
     hidden: list[torch.Tensor]
-
-
-@dataclass
-class FrozenActor:
-    """A copy of an SB3 policy, with the normalisation of its training."""
-
-    policy: Any
-    scaling: dict[str | None, Normalizer]  # for each key of a Dict observation, or under None for a Box
-
-    @property
-    def is_memoryless(self) -> bool:
-        if isinstance(self.policy, LinearPolicy):
-            return self.policy.head.controller is None
-        return not hasattr(self.policy, "lstm_actor")
-
-    def predict(
-        self, observations: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
-    ) -> tuple[np.ndarray, Any]:
-        return self.policy.predict(self._normalized(observations), state, episode_start, deterministic)
-
-    def __call__(self, observations: Any) -> np.ndarray:
-        """The actor's last hidden layer."""
-        tensor, _ = self.policy.obs_to_tensor(self._normalized(observations))
-        with torch.no_grad():
-            extracted = BaseModel.extract_features(self.policy, tensor, self.policy.pi_features_extractor)
-            return self.policy.mlp_extractor.forward_actor(extracted).numpy()
-
-    def _normalized(self, observations: Any) -> Any:
-        if isinstance(observations, dict):
-            return observations | {key: scale(observations[key]) for key, scale in self.scaling.items()}
-        return self.scaling[None](observations) if self.scaling else observations
 
 
 def _was_normalized(model: BaseAlgorithm, space: spaces.Space) -> bool | None:
@@ -81,24 +52,32 @@ def _was_normalized(model: BaseAlgorithm, space: spaces.Space) -> bool | None:
     return None
 
 
+def _scaling_in_training(model: BaseAlgorithm) -> Scaling | None:
+    """None if it cannot be known."""
+    if isinstance(model.policy, LinearPolicy):
+        return model.policy.scaling
+    if model.env is None:
+        return None
+    # A model that was loaded with an env may have been given another than it was trained on.
+    shows_wrapper = isinstance(model, OnPolicyAlgorithm) and model.num_timesteps
+    if shows_wrapper and (model.get_vec_normalize_env() is None) != (model._last_original_obs is None):
+        return None
+    if getattr(model.env.unwrapped, "closed", False):  # its workers are gone
+        return outer_scaling(model.env) or None
+    return read_scaling(EnvView(model.env))
+
+
 def _missing_scaling(model: BaseAlgorithm, env: VecEnv) -> tuple[Scaling, bool]:
     """The normalisation of the model's training, unless ``env`` applies it; and whether that is known."""
-    applied = normalizers(read_scaling(EnvView(env)))
-    was_normalized = _was_normalized(model, env.observation_space)
-    expected: Scaling | None = None
-    if isinstance(model.policy, LinearPolicy):
-        expected = normalizers(model.policy.scaling or [])
-    elif model.env is not None:
-        expected = normalizers(read_scaling(EnvView(model.env)))
-        # A model that was loaded with an env may have been given another than it was trained on.
-        has_wrapper = model.get_vec_normalize_env() is not None
-        shows_wrapper = isinstance(model, OnPolicyAlgorithm) and model.num_timesteps
-        if shows_wrapper and has_wrapper != (model._last_original_obs is not None):
-            expected = None
+    here, there = read_scaling(EnvView(env)), _scaling_in_training(model)
+    applied, was_normalized = normalizers(here), _was_normalized(model, env.observation_space)
+    if there is not None:
+        require_same_scaling(*([each for each in scaling if "mean" not in each] for scaling in (there, here)))
+    expected = None if there is None else normalizers(there)
     if (
         expected is None
         and was_normalized is False
-        and all(each["name"] == "VecNormalize" for each in applied)
+        and any(each["name"] == "VecNormalize" for each in applied)
     ):
         expected = []
     if expected is None:
@@ -129,7 +108,6 @@ def _freeze(model: BaseAlgorithm, env: VecEnv) -> tuple[FrozenActor, str]:
         )
     # A copy, so that training the source further does not move our policy.
     actor = FrozenActor(cloudpickle.loads(cloudpickle.dumps(model.policy)), {})
-    actor.policy.cpu().set_training_mode(False)
     try:
         actor.predict(sample_observations(env.observation_space, 2))
     except (ValueError, KeyError, AssertionError) as error:
@@ -148,22 +126,27 @@ def _freeze(model: BaseAlgorithm, env: VecEnv) -> tuple[FrozenActor, str]:
 def from_actor(model: BaseAlgorithm, env: VecEnv) -> Start:
     """What reproduces a trained actor."""
     policy: Any = getattr(model, "policy", None)
-    is_plain = isinstance(policy, ActorCriticPolicy) and not hasattr(policy, "lstm_actor")
-    if not (is_plain and type(policy.action_dist) in (DiagGaussianDistribution, CategoricalDistribution)):
+    # By name, so as to take sb3-contrib's maskable ones without importing it.
+    family = type(getattr(policy, "action_dist", None)).__name__.removeprefix("Maskable")
+    if family not in _FAMILIES or not hasattr(policy, "mlp_extractor") or hasattr(policy, "lstm_actor"):
+        how = "std=..." if isinstance(env.action_space, spaces.Box) else "epsilon=..."
         raise ValueError(
-            f"from_model needs a plain Gaussian or softmax actor (PPO, A2C or TRPO without gSDE), got "
-            f"{type(model).__name__}. Use from_controller(model, env, std=...) instead."
+            "from_model needs a plain Gaussian or softmax actor (PPO, MaskablePPO, A2C or TRPO without "
+            f"gSDE), got {type(model).__name__}. Use from_controller(model, env, {how}) instead."
         )
     actor, name = _freeze(model, env)
     head, space = actor.policy.action_net, env.observation_space
     weights, intercept = head.weight.detach().double().numpy(), head.bias.detach().double().numpy()
+    if type(policy.action_dist) is BernoulliDistribution:  # one logit for each bit, where we have two
+        weights, intercept = np.kron(weights, [[0], [1]]), np.kron(intercept, [0, 1])
     options: dict[str, Any] = {"bias": True}
     if isinstance(env.action_space, spaces.Box):
         intercept = intercept - (env.action_space.low.astype(float) + env.action_space.high).ravel() / 2
         options["std"] = actor.policy.log_std.detach().double().exp().numpy()
     layers = [each for each in actor.policy.mlp_extractor.policy_net if isinstance(each, nn.Linear)]
     is_flat = type(actor.policy.pi_features_extractor) is FlattenExtractor and not is_image_space(space)
-    if not (is_flat and type(policy) is ActorCriticPolicy and policy.activation_fn in (nn.Tanh, nn.ReLU)):
+    is_stock = type(policy).__name__ in ("ActorCriticPolicy", "MaskableActorCriticPolicy")
+    if not (is_flat and is_stock and policy.activation_fn in (nn.Tanh, nn.ReLU)):
         options |= {"features": actor, "net_arch": [], "theta": np.column_stack([weights, intercept])}
         return Start(options, name, [])
     # A plain network runs several times faster in NumPy.
@@ -177,13 +160,16 @@ def from_actor(model: BaseAlgorithm, env: VecEnv) -> Start:
     )
 
 
-def from_controller(controller: Any, env: VecEnv, std: Any) -> Start:
+def from_controller(controller: Any, env: VecEnv, std: Any, epsilon: Any) -> Start:
     """What centres the policy on a controller."""
-    if std is None:
+    if std is None and isinstance(env.action_space, spaces.Box):
         raise ValueError(
             "from_controller needs std, the exploration noise. Give as much as the loop can bear."
         )
+    noise = {name: value for name, value in (("std", std), ("epsilon", epsilon)) if value is not None}
     source = getattr(controller, "__self__", controller)  # `model.predict` means the model
+    if type(source).__name__ == "MaskablePPO":
+        raise ValueError("A maskable model needs the env's masks, which a controller lacks. Use from_model.")
     if isinstance(source, BaseAlgorithm):
         controller, name = _freeze(source, env)
     elif callable(controller) or hasattr(controller, "predict"):
@@ -193,4 +179,4 @@ def from_controller(controller: Any, env: VecEnv, std: Any) -> Start:
             f"The controller must be a function of one observation, or an SB3 model, got {controller!r}. "
             "For a gain K, pass lambda s: -K @ s."
         )
-    return Start({"controller": controller, "std": std}, name, [])
+    return Start({"controller": controller} | noise, name, [])

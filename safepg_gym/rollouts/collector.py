@@ -101,8 +101,14 @@ class Collector(ABC):
     def is_done(self) -> bool:
         return self.meter.is_spent and not self.has_episodes_under_way
 
+    #: Whether it runs something in place of the env, and so would not see an edit to it.
+    runs_a_copy = False
     #: Whether features are within their bound by construction.
     keeps_feature_bound = False
+
+    def queued_rewards(self) -> np.ndarray:
+        """Those so far of the episodes under way."""
+        return np.zeros(0)
 
     def drop_episodes(self) -> None:  # noqa: B027
         """Let go of those under way: someone else has stepped the env."""

@@ -24,7 +24,7 @@ _THREADED_NUMBERS = 2**19
 class CompiledCollector(Collector):
     """Each chunk has its own stretch of the random sequence, so it makes no difference who runs it."""
 
-    keeps_feature_bound = True
+    keeps_feature_bound = runs_a_copy = True
     head: BoxHead
 
     def __init__(

@@ -11,9 +11,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from safepg_gym.envs.lqg import LQGEnv
 from safepg_gym.facts import workers
-from safepg_gym.facts.drivers import Driver, OneEnvDriver, Step, VecEnvDriver
+from safepg_gym.facts.drivers import Driver, DriverWrapper, OneEnvDriver, Seeds, Step, VecEnvDriver
 from safepg_gym.facts.view import EnvView
-from safepg_gym.facts.wrappers import is_from_gym_make, is_patched, layers
+from safepg_gym.facts.wrappers import allow_reset, is_from_gym_make, is_patched, layers, strict_monitors
 from safepg_gym.facts.wrapping import SingleEnv, VectorEnvAdapter
 from safepg_gym.meta.protocol import MetaOptimizer
 from safepg_gym.policies.head import BoxHead, Head
@@ -28,14 +28,25 @@ from safepg_gym.seeding import seed_globals
 _VECTOR_ENVS = 8
 
 
-class Continuing(Driver):
+class _EarlyResets(DriverWrapper):
+    def __init__(self, driver: Driver, view: EnvView) -> None:
+        super().__init__(driver)
+        self._view = view
+
+    def reset(self, seed: Seeds) -> Any:
+        self._view.each(allow_reset)
+        return self._driver.reset(seed)
+
+
+class Continuing(DriverWrapper):
     """For one env that resets by itself: it plays the episode that has begun, rather than skip it."""
 
     def __init__(self, driver: Driver, view: EnvView) -> None:
-        self._driver, self.view = driver, view
+        super().__init__(driver)
+        self.view = view
         self._begun: tuple[Any, list[Any]] | None = None  # the first observation, and the env's position then
 
-    def reset(self, seed: int | None) -> Any:
+    def reset(self, seed: Seeds) -> Any:
         begun, self._begun = self._begun, None
         return begun[0] if begun and begun[1] == self.view.position() else self._driver.reset(seed)
 
@@ -43,9 +54,6 @@ class Continuing(Driver):
         observations, _, dones, _ = result = self._driver.step(actions)
         self._begun = (observations, self.view.position()) if dones[0] else None
         return result
-
-    def masks(self) -> Any:
-        return self._driver.masks()
 
 
 def make_driver(view: EnvView, hooks: Hooks, skips_nothing: bool, earlier: Continuing | None) -> Driver:
@@ -60,6 +68,8 @@ def make_driver(view: EnvView, hooks: Hooks, skips_nothing: bool, earlier: Conti
         normalizers = [each for each in view.outer if isinstance(each, VecNormalize) and each.norm_reward]
         is_late = isinstance(adapter, VectorEnvAdapter) and adapter.driver.resets_next_step
         driver = VecEnvDriver(env, normalizers[-1] if normalizers else None, is_late)
+    if any(view.each(_is_strict)):
+        driver = _EarlyResets(driver, view)
     if skips_nothing and driver.num_envs == 1 and not driver.resets_next_step:
         return earlier if earlier and earlier.view.env is env else Continuing(driver, view)
     return driver
@@ -114,6 +124,10 @@ def _vectorised(view: EnvView) -> gym.vector.VectorEnv | None:
     spec = gym.spec(facts.env_id)
     is_as_registered = facts.time_limit == (spec.max_episode_steps or spec.kwargs.get("horizon"))
     return gym.make_vec(env.made_from, _VECTOR_ENVS) if spec.vector_entry_point and is_as_registered else None
+
+
+def _is_strict(env: Any) -> bool:
+    return isinstance(env, gym.Env) and bool(strict_monitors(env))
 
 
 def _is_bare(view: EnvView) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from joblib import Parallel, delayed
 
 from safepg_gym import seeding
-from safepg_gym.facts.drivers import OneEnvDriver
+from safepg_gym.facts.drivers import OneEnvDriver, Seeds
 from safepg_gym.meta.protocol import Parameters, Problem
 from safepg_gym.policies.head import Head
 from safepg_gym.rollouts.collector import Meter, Reducer, Tally
@@ -22,13 +22,15 @@ from safepg_gym.rollouts.stream import EpisodeStream, Hooks
 class _CopyDriver(OneEnvDriver):
     """Each reset goes on in a copy with its generators seeded anew, as in a worker. All else carries over."""
 
-    def reset(self, seed: int | None) -> Any:
+    def reset(self, seed: Seeds) -> Any:
         self.env = seeding.unpack(seeding.pack(self.env), np.random.SeedSequence(seed))
         return super().reset(seed)
 
 
 class ParallelCollector(SeededChunkCollector):
     """Results are consumed in the order of submission, and a chunk that is retried keeps its seed."""
+
+    runs_a_copy = True
 
     def __init__(
         self,

@@ -13,24 +13,28 @@ import numpy as np
 from safepg_gym.certify.ranges import NOTHING, Extremes
 from safepg_gym.core.distributions import Parameters
 from safepg_gym.facts.batch import ONE_TASK
-from safepg_gym.facts.drivers import Driver, Step, env_seed
-from safepg_gym.facts.spaces import sample_observations, select
+from safepg_gym.facts.drivers import Driver, DriverWrapper, Seeds, Step, env_seed
+from safepg_gym.facts.spaces import select
 from safepg_gym.facts.task import Task
 from safepg_gym.facts.view import EnvView
 from safepg_gym.policies.head import Head
-from safepg_gym.rollouts import traces
+from safepg_gym.rollouts import generators, traces
 from safepg_gym.rollouts.collector import Meter, require_finite
-from safepg_gym.rollouts.stream import EpisodeStream, Hooks
-from safepg_gym.seeding import seed_globals
+from safepg_gym.rollouts.stream import EpisodeStream, Hooks, Shown, copied
 
 _MAX_STEPS = 10_000  # of an episode
-_MAX_LANES = 16  # that are compared, in a batch with no separate copies
+_MAX_LANES = 8  # that are recorded, of a batch with no separate copies
+# Between a play and its replay come so many resets: first none, then half a year's worth of days, and so on.
+_RESETS_BETWEEN = (0, 181, 1, 2, 4)
 
 
 class Recording(NamedTuple):
+    """The first episode of the first env; or of the first few, if the batch has no separate copies."""
+
     seed: int
     actions: list[np.ndarray]  # for each step, a row for each lane
-    outcomes: list[list[np.ndarray]]  # for each lane, those of its first episode
+    outcomes: list[list[np.ndarray]]  # for each lane
+    uses_globals: bool = False  # whether generators that copies in one process share were drawn from
 
 
 class Played(NamedTuple):
@@ -38,47 +42,45 @@ class Played(NamedTuple):
 
     episodes: int  # that it began
     timesteps: int
-    shown: tuple[Any, ...] | None  # the arguments of `Hooks.on_step`
+    shown: Shown | None
+
+
+class NotIndependent(ValueError):
+    """A replay has shown that the guarantee would not hold on this env."""
 
 
 class _Departed(Exception):
     """Ends a replay at its first difference."""
 
 
-class _Recorder(Driver):
-    """Notes each lane's first episode. Given a recording, it takes those actions, and compares."""
+class _Recorder(DriverWrapper):
+    """Notes each lane's first episode. Given a script, it takes those actions for as long as they agree."""
 
-    def __init__(self, driver: Driver, seed: int, script: Recording | None) -> None:
-        self._driver, self._script, self.recording = driver, script, Recording(seed, [], [])
-        self.num_envs, self.resets_next_step = driver.num_envs, driver.resets_next_step
-        self.waits_for_reset = driver.waits_for_reset
+    def __init__(self, driver: Driver, seeds: Seeds, lanes: int, script: Recording | None) -> None:
+        super().__init__(driver)
+        self._seeds, self._lanes, self._script = seeds, lanes, script
+        self.actions: list[np.ndarray] = []
 
-    def reset(self, seed: int | None) -> Any:
-        seed_globals(np.random.SeedSequence(self.recording.seed))
-        observations = self._driver.reset(self.recording.seed)
-        lanes = range(min(self.num_envs, _MAX_LANES))
-        self.recording.outcomes[:] = [[traces.outcome(select(observations, lane))] for lane in lanes]
+    def reset(self, seed: Seeds) -> Any:
+        observations = self._driver.reset(self._seeds)
+        self.outcomes = [[traces.outcome(select(observations, lane))] for lane in range(self._lanes)]
         return observations
 
     def step(self, actions: np.ndarray) -> Step:
-        now = len(self.recording.actions)
-        if self._script:
-            pairs = zip(self.recording.outcomes, self._script.outcomes, strict=False)
-            is_alike = all(
-                len(new) <= len(old) and traces.is_same(new[-1], old[len(new) - 1]) for new, old in pairs
-            )
-            if not is_alike or now == len(self._script.actions):
+        if script := self._script:
+            for lane, found in enumerate(self.outcomes):
+                expected = script.outcomes[lane % len(script.outcomes)][len(found) - 1 :]
+                if not (expected and traces.is_same(found[-1], expected[0])):
+                    raise _Departed
+            if len(self.actions) == len(script.actions):
                 raise _Departed
-            actions[...] = self._script.actions[now]
-        self.recording.actions.append(actions.copy())
+            actions[...] = script.actions[len(self.actions)]
+        self.actions.append(actions.copy())
         observations, rewards, dones, _ = result = self._driver.step(actions)
-        for lane, outcomes in enumerate(self.recording.outcomes):
-            if not outcomes[-1][1]:
-                outcomes.append(traces.outcome(select(observations, lane), rewards[lane], dones[lane]))
+        for lane, found in enumerate(self.outcomes):
+            if not found[-1][1]:
+                found.append(traces.outcome(select(observations, lane), rewards[lane], dones[lane]))
         return result
-
-    def masks(self) -> Any:
-        return self._driver.masks()
 
 
 class Replayer:
@@ -97,93 +99,106 @@ class Replayer:
         hooks: Hooks,
     ) -> None:
         self._view, self._driver, self._head, self._seed, self._hooks = view, driver, head, seed, hooks
-        self._gamma, self._horizon = task.gamma, min(task.horizon, _MAX_STEPS)
-        self._by_copies = driver.num_envs > 1 and view.has_copies
-        self._is_whole = task.horizon <= _MAX_STEPS  # else a return is not known
-        self.lanes = driver.num_envs
+        self._task, self._horizon, self.lanes = task, min(task.horizon, _MAX_STEPS), driver.num_envs
+        self._has_copies = view.has_copies or self.lanes == 1
         self.played: deque[Played] = deque()
         self._extremes = NOTHING
-        self._blank: Any = None  # observations to show for steps that the batch as a whole did not take
 
-    def check(self, parameters: Parameters, is_first: bool) -> Recording:
-        """Play an episode from a new seed, and replay it on each copy. Raise if anything differs."""
-        recording = self._through_driver(parameters, env_seed(self._seed.spawn(1)[0]), None)
-        before = self._generator_states()
-        if self._by_copies:
-            # Each copy in turn, since in a batch they would share the global generators.
-            recording = recording._replace(actions=[each[:1] for each in recording.actions], outcomes=[[]])
-            first = self._on_copies(recording)
-            recording = recording._replace(outcomes=first[:1])
-            again = self._on_copies(recording)
-        else:
-            first, again = (
-                recording.outcomes,
-                self._through_driver(parameters, recording.seed, recording).outcomes,
-            )
-        if found := next(filter(None, map(traces.difference, first, again)), None):
-            raise _refusal(f"An episode did not repeat itself from the same seed and actions: {found}.")
-        if self._by_copies:
-            for index, other in enumerate(first):
-                if found := traces.difference(first[0], other):
-                    raise ValueError(
-                        f"Envs 0 and {index} differ on the same seed and actions: {found}. The guarantee "
-                        f"holds only for copies of one task. {ONE_TASK} Or pass assume_independent=True."
+    def check(self, parameters: Parameters, number: int) -> Recording:
+        """Play an episode from a new seed, and replay it on each copy. ``number`` counts earlier checks."""
+        try:
+            recording = self._record(parameters)
+            before = self._view.each(generators.states) if self._view.has_copies else []
+            if self._is_one_at_a_time(recording):
+                recording = recording._replace(outcomes=self._replay(parameters, recording, ())[:1])
+            for _ in range(_RESETS_BETWEEN[number] if number < len(_RESETS_BETWEEN) else 0):
+                self._driver.reset(None)
+            self._compare(recording, self._replay(parameters, recording, recording.outcomes[0]))
+            if self._view.has_copies:
+                found = generators.shared(before, self._view.each(generators.states))
+                if not (found or number):
+                    found = next(
+                        filter(None, self._view.each(generators.unseeded_fault, recording.seed)), None
                     )
-            self._require_own_generators(before)
-        if (
-            is_first
-            and self._view.has_copies
-            and any(self._view.each(traces.restarts_a_schedule, recording.seed))
-        ):
-            raise _refusal("The env's episodes follow a schedule, which each seed restarts.")
-        return recording
+                if found:
+                    raise _refusal(found)
+            return recording
+        finally:
+            self._seed_apart(self._new_seed())
 
     def repeats(self, parameters: Parameters, recording: Recording) -> bool:
         """Whether every copy still does what was recorded."""
-        lanes = 1 if self._by_copies else self.lanes
-        if any(len(each) != lanes for each in recording.actions[:1]):
+        if len(recording.actions[0]) != (1 if self._has_copies else self.lanes):
             return False
-        if self._by_copies:
-            found, expected = self._on_copies(recording), recording.outcomes * self.lanes
-        else:
-            found, expected = (
-                self._through_driver(parameters, recording.seed, recording).outcomes,
-                recording.outcomes,
-            )
-        return not any(map(traces.difference, found, expected))
-
-    @property
-    def draws(self) -> int:
-        """The steps in ``played`` that could each have shown a difference. Copies all take the same one."""
-        return len(self.played) if self._by_copies else sum(each.timesteps for each in self.played)
+        try:
+            self._compare(recording, self._replay(parameters, recording, recording.outcomes[0]))
+        except NotIndependent:
+            return False
+        finally:
+            self._seed_apart(self._new_seed())
+        return True
 
     def take_extremes(self) -> Extremes:
         """Those of the episodes since the last call."""
         extremes, self._extremes = self._extremes, NOTHING
         return extremes
 
-    def count(self, meter: Meter, show: Callable[..., None] | None) -> None:
+    def count(self, meter: Meter, show: Callable[[Shown], object] | None) -> None:
         """Count the steps that were held back, and show them one by one."""
         while self.played:
             step = self.played.popleft()
             meter.episodes, meter.timesteps = meter.episodes + step.episodes, meter.timesteps + step.timesteps
             if show and step.shown:
-                show(*step.shown)
+                show(step.shown)
 
-    def _through_driver(self, parameters: Parameters, seed: int, script: Recording | None) -> Recording:
-        recorder, meter, counted = (
-            _Recorder(self._driver, seed, script),
-            Meter(episode_limit=self.lanes),
-            Meter(),
+    def _record(self, parameters: Parameters) -> Recording:
+        self._seed_apart(seed := self._new_seed())
+        before = generators.global_states(self._view.local)
+        run = self._run(parameters, _Recorder(self._driver, seed, self._recorded_lanes, None))
+        actions = (
+            [each[:1] for each in run.actions[: len(run.outcomes[0]) - 1]]
+            if self._has_copies
+            else run.actions
         )
+        return Recording(seed, actions, run.outcomes, before != generators.global_states(self._view.local))
 
-        def hold_back(*step: Any) -> None:
-            shown = (*(select(part, ...) for part in step[:4]), step[4]) if self._hooks.on_step else None
-            self.played.append(
-                Played(meter.episodes - counted.episodes, meter.timesteps - counted.timesteps, shown)
-            )
-            counted.episodes, counted.timesteps, self._blank = meter.episodes, meter.timesteps, step[1]
-            self._note(step[2], None)
+    def _replay(self, parameters: Parameters, recording: Recording, expected: Any) -> list[list[np.ndarray]]:
+        """The outcomes of each copy, or of the recorded lanes."""
+        if self._is_one_at_a_time(recording):
+            actions = [each[0] for each in recording.actions[: self._horizon]]
+            found = [
+                each.outcomes for each in self._view.each(traces.replay, recording.seed, actions, expected)
+            ]
+            for outcomes in found:  # these are no steps of the batch, so callbacks cannot be shown them
+                self.played.append(Played(len(outcomes) > 1, len(outcomes) - 1, None))
+                self._note(np.array([each[:1] for each in outcomes[1:] or outcomes]), bool(outcomes[-1][1]))
+            return found
+        seed = recording.seed
+        self._seed_apart(seed, spacing=0)
+        seeds, lanes = ([seed] * self.lanes, self.lanes) if self._has_copies else (seed, self._recorded_lanes)
+        return self._run(parameters, _Recorder(self._driver, seeds, lanes, recording)).outcomes
+
+    def _compare(self, recording: Recording, found: list[list[np.ndarray]]) -> None:
+        for lane, outcomes in enumerate(found):
+            if difference := traces.difference(recording.outcomes[lane % len(recording.outcomes)], outcomes):
+                if lane == 0 or not self._has_copies:
+                    raise _refusal(
+                        f"An episode did not repeat itself from its seed and actions: {difference}."
+                    )
+                raise NotIndependent(
+                    f"Envs 0 and {lane} differ on the same seed and actions: {difference}. The guarantee "
+                    f"holds only for copies of one task that share nothing. {ONE_TASK} "
+                    "Or pass assume_independent=True."
+                )
+
+    def _run(self, parameters: Parameters, recorder: _Recorder) -> _Recorder:
+        meter, counted = Meter(episode_limit=self.lanes), Meter()
+
+        def hold_back(step: Shown) -> None:
+            shown = copied(step._replace(log_probs=None)) if self._hooks.on_step else None
+            began, taken = meter.episodes - counted.episodes, meter.timesteps - counted.timesteps
+            self.played.append(Played(began, taken, shown))
+            counted.episodes, counted.timesteps = meter.episodes, meter.timesteps
 
         stream = EpisodeStream(
             recorder, self._head, self._horizon, meter, Hooks(hold_back, self._hooks.on_end)
@@ -191,48 +206,36 @@ class Replayer:
         stream.restart(parameters, self._seed.spawn(1)[0])
         with suppress(_Departed):
             if chunk := stream.take(self.lanes):
-                returns = self._gamma ** np.arange(len(chunk.rewards)) @ chunk.rewards
-                self._note(chunk.rewards, returns if self._is_whole else None)
-        return recorder.recording
+                self._note(chunk.rewards, self._task.horizon <= _MAX_STEPS)
+        self._note(stream.queued_rewards(), is_whole=False)
+        return recorder
 
-    def _on_copies(self, recording: Recording) -> list[list[np.ndarray]]:
-        actions = [each[0] for each in recording.actions[: self._horizon]]
-        found: list[traces.Trace] = self._view.each(
-            traces.replay, recording.seed, actions, recording.outcomes[0]
-        )
-        for step in range(max(len(each.infos) for each in found)):
-            alive = [each for each in found if step < len(each.infos)]
-            lanes = [each if step < len(each.infos) else alive[0] for each in found]
-            rewards, dones = np.array([each.outcomes[step + 1][:2] for each in lanes]).T
-            infos = [each.infos[step] for each in lanes]
-            shown = np.array([actions[step]] * len(lanes)), self._observations(), rewards, dones > 0, infos
-            self.played.append(Played(len(alive) * (step == 0), len(alive), shown))
-            self._note(rewards, None)
-        return [each.outcomes for each in found]
+    def _note(self, rewards: np.ndarray, is_whole: bool) -> None:
+        """If the episodes are whole, ``rewards`` is (steps, episodes)."""
+        require_finite(float(rewards.sum()))
+        returns = self._task.gamma ** np.arange(len(rewards)) @ rewards if is_whole else np.zeros(0)
+        self._extremes = self._extremes.joined(Extremes.of(rewards, returns))
 
-    def _observations(self) -> Any:
-        if self._blank is None:
-            self._blank = sample_observations(self._head.features.space, self.lanes)
-        return self._blank
+    @property
+    def _recorded_lanes(self) -> int:
+        return 1 if self._has_copies else min(self.lanes, _MAX_LANES)
 
-    def _note(self, rewards: np.ndarray, returns: np.ndarray | None) -> None:
-        require_finite(float(np.sum(rewards, dtype=float)))
-        spread = NOTHING.returns if returns is None else (returns.min(), returns.max())
-        self._extremes = self._extremes.joined(Extremes((rewards.min(), rewards.max()), spread))
+    def _is_one_at_a_time(self, recording: Recording) -> bool:
+        """Copies in one process would take turns to draw from the global generators."""
+        return recording.uses_globals and len(self._view.local) > 1 and not self._view.unknown_wrappers
 
-    def _generator_states(self) -> list[dict[str, str]]:
-        return self._view.each(traces.generator_states) if self._by_copies else []
+    def _new_seed(self) -> int:
+        return env_seed(self._seed.spawn(1)[0])
 
-    def _require_own_generators(self, before: list[dict[str, str]]) -> None:
-        """Copies that draw the same numbers pass a replay until a rare draw shows, so look at the source."""
-        after = self._generator_states()
-        for name, state in after[0].items():
-            states = [each.get(name) for each in before]
-            if states[0] not in (None, state) and states.count(states[0]) > 1:
-                raise _refusal(f"The envs draw the same numbers from {name!r}, whatever their seeds.")
+    def _seed_apart(self, seed: int, spacing: int = 1) -> None:
+        """Seed what ``reset`` does not: for the i-th copy, from ``seed + i * spacing``."""
+        if self._view.has_copies:
+            seeds = {facts.address: seed + spacing * i for i, facts in enumerate(self._view.facts)}
+            self._view.each(generators.seed_copy, seeds)
+        generators.seed_all(None, seed)
 
 
-def _refusal(finding: str) -> ValueError:
-    return ValueError(
+def _refusal(finding: str) -> NotIndependent:
+    return NotIndependent(
         f"{finding} So episodes may not be independent, and the guarantee needs that. {traces.REMEDY}"
     )

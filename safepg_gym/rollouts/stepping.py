@@ -89,6 +89,9 @@ class ManyEnvCollector(Collector):
             episodes -= len(chunk.lengths)
             yield reduce(chunk)
 
+    def queued_rewards(self) -> np.ndarray:
+        return self._stream.queued_rewards()
+
     def drop_episodes(self) -> None:
         self._parameters = None
         self._stream.clear()
@@ -100,6 +103,8 @@ class ManyEnvCollector(Collector):
 
 class VectorisedCollector(ManyEnvCollector):
     """Steps a vector env that was made for this one call."""
+
+    runs_a_copy = True
 
     def __init__(
         self,

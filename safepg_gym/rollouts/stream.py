@@ -13,20 +13,42 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safepg_gym.facts.drivers import Driver, env_seed
+from safepg_gym.facts.spaces import select
 from safepg_gym.kernels import kernel
 from safepg_gym.meta.protocol import Chunk, Parameters
-from safepg_gym.policies.head import FORBIDDEN, Head, Memory
+from safepg_gym.policies.head import Head, Memory
 from safepg_gym.rollouts.collector import Meter
 
 # Noise is drawn for this many steps at a time.
 _NOISE_STEPS = 64
 
 
+class Shown(NamedTuple):
+    """One step of the batch, as callbacks see it."""
+
+    last_obs: Any
+    actions: np.ndarray  # as they were sent
+    log_probs: np.ndarray | None  # of the actions before clipping, if asked for
+    new_obs: Any
+    rewards: np.ndarray
+    dones: np.ndarray
+    infos: Any
+
+
+def copied(step: Shown) -> Shown:
+    """For showing later: an env may reuse its arrays."""
+    arrays = ("last_obs", "actions", "new_obs", "rewards", "dones")
+    return step._replace(**{name: select(getattr(step, name), ...) for name in arrays})
+
+
 class Hooks(NamedTuple):
-    #: After each step: the actions sent, then the observations, rewards, dones and infos.
-    on_step: Callable[[np.ndarray, Any, np.ndarray, np.ndarray, Any], None] | None = None
+    #: After each step. If it returns true, no more episodes begin before `on_idle` has been called.
+    on_step: Callable[[Shown], bool | None] | None = None
     #: After each step that ended an episode: the infos and dones.
     on_end: Callable[[Any, np.ndarray], None] | None = None
+    #: Before each reset of the batch. No episode is under way, so it may use the env.
+    on_idle: Callable[[], None] | None = None
+    wants_log_probs: bool = False
 
 
 @dataclass(slots=True)
@@ -42,7 +64,7 @@ class EpisodeStream:
     def __init__(self, driver: Driver, head: Head, horizon: int, meter: Meter, hooks: Hooks) -> None:
         self._driver, self._head, self._horizon = driver, head, horizon
         self._meter, self._hooks = meter, hooks
-        widths = (head.features.size, head.n_outputs, 1, head.n_outputs * head.has_masks)
+        widths = (head.features.size, head.n_outputs, 1, head.n_outputs * head.has_offsets)
         self._tape = [np.ones((_NOISE_STEPS, width, driver.num_envs)) for width in widths]
         self._running: deque[_Episode] = deque()  # from the oldest unfinished one on
         self._finished: deque[_Episode] = deque()
@@ -65,6 +87,14 @@ class EpisodeStream:
     def is_empty(self) -> bool:
         return not (self._running or self._finished)
 
+    def queued_rewards(self) -> np.ndarray:
+        """Those so far of the episodes that have begun, and have not been handed over."""
+        paid, parts = self._tape[2], [np.zeros(0)]
+        for each in (*self._finished, *self._running):
+            first = each.start - self._tape_start
+            parts.append(paid[first : first + (each.length or self._now - each.start), 0, each.lane])
+        return np.concatenate(parts)
+
     def take(self, episodes: int) -> Chunk | None:
         """The next episodes; fewer, or None, once the budget is spent."""
         while len(self._finished) < episodes and (self._running or not self._meter.is_spent):
@@ -78,10 +108,12 @@ class EpisodeStream:
         lanes, rows, lengths = np.array(
             [(e.lane, e.start - self._tape_start, e.length) for e in taken]
         ).T.copy()
-        features, choices, rewards, forbidden = (_cut(track, lanes, rows, lengths) for track in self._tape)
-        return Chunk(features, choices, rewards[:, 0], lengths, forbidden if self._head.has_masks else None)
+        features, choices, rewards, offsets = (_cut(track, lanes, rows, lengths) for track in self._tape)
+        return Chunk(features, choices, rewards[:, 0], lengths, offsets if self._head.has_offsets else None)
 
     def _reset(self) -> None:
+        if self._hooks.on_idle:
+            self._hooks.on_idle()
         self._observations = self._driver.reset(self._env_seed)
         self._env_seed, self._needs_reset = None, False
         self._fresh = list(range(self._driver.num_envs))
@@ -103,30 +135,38 @@ class EpisodeStream:
         """Step until an episode ends or begins. This is the hot loop."""
         act, step, meter, on_step = self._head.act, self._driver.step, self._meter, self._hooks.on_step
         parameters, observations, now = self._parameters, self._observations, self._now
-        memory, has_masks = self._memory, self._head.has_masks
+        head, memory = self._head, self._memory
+        has_masks, has_offsets = head.has_masks, head.has_offsets
+        varies = has_offsets or head.controller is not None
+        offsets = np.empty(0) if varies else head.offsets(None, memory)
         stepping = self._driver.num_envs - len(self._resetting)
         cutoff = self._running[0].start + self._horizon if self._running else math.inf
         until = now + 1 if self._resetting else cutoff
-        features, choices, paid, forbidden = self._tape
+        features, choices, paid, kept_offsets = self._tape
         while True:
             if now % _NOISE_STEPS == 0:
                 self._extend_tape(now)
-                features, choices, paid, forbidden = self._tape
+                features, choices, paid, kept_offsets = self._tape
             row = now - self._tape_start
-            if has_masks:
-                forbidden[row] = self._head.forbidden(self._driver.masks(), len(memory))
-                choices[row] += FORBIDDEN * forbidden[row]
-            actions = act(parameters, observations, features[row], choices[row], memory)
+            if varies:
+                offsets = head.offsets(observations, memory, self._driver.masks() if has_masks else None)
+                if has_offsets:
+                    kept_offsets[row] = offsets
+            last = observations
+            actions = act(parameters, observations, features[row], choices[row], offsets)
             observations, rewards, dones, infos = step(actions)
             paid[row] = rewards
-            now += 1
+            self._now = now = now + 1
             meter.timesteps += stepping
             ended = dones.nonzero()[0]
             if on_step:
-                on_step(actions, observations, rewards, dones, infos)
+                drawn = parameters, features[row], choices[row], offsets
+                log_probs = head.log_probs(*drawn) if self._hooks.wants_log_probs else None
+                if on_step(Shown(last, actions, log_probs, observations, rewards, dones, infos)):
+                    self._needs_reset = True
             if len(ended) or now >= until:
                 break
-        self._observations, self._now = observations, now
+        self._observations = observations
         self._end(ended.tolist())
         if len(ended) and self._hooks.on_end:
             self._hooks.on_end(infos, dones)

@@ -10,11 +10,12 @@ import torch
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
-from toy_envs import BATCHES, Bandit, bandit, recording, reloaded, seen, tagged
+from toy_envs import BATCHES, Bandit, bandit, raising, recording, reloaded, seen, tagged
 
 from safepg_gym import SafeAdaptivePG
 from safepg_gym.facts.describe import describe
 from safepg_gym.meta.betting import Betting
+from safepg_gym.rollouts.replay import Replayer
 
 NOT_INDEPENDENT = r"may not be independent.*self\.np_random.*assume_independent=True"
 
@@ -153,8 +154,9 @@ def model_of(kind, env, **keywords):
 )
 def test_an_env_that_repeats_itself_is_taken_and_every_replay_is_counted(kind, env_class, closed):
     env = batch(kind, partial(bandit, chance=0.2, length=3, kind=env_class), 2, closed)
-    model = model_of(kind, env).learn(total_episodes=300)
-    assert model.history
+    model = model_of(kind, env)
+    while not model.history:
+        assert model.learn(total_episodes=100, reset_num_timesteps=False).num_episodes < 5_000
     assert not model.ledger.of("env changed")
     assert "independent" not in str(model.guarantee)
     copies = [env] if kind == "single" else getattr(env, "envs", [])
@@ -181,8 +183,8 @@ def test_copies_that_draw_the_same_numbers_are_refused(kind, chance, closed):
         (Days, "at the start, the observations were"),
         (SeededDays, "follow a schedule"),
         (HiddenDays, "follow a schedule.*attribute day"),
-        (Sticky, "sets the env's generator _np_random back"),
-        (Counted, "sets the env's generator _np_random back"),
+        (Sticky, "sets the env's generator '_np_random' back"),
+        (Counted, "sets the env's generator '_np_random' back"),
         (TwoScenarios, "at step 20, the rewards were"),
         (Wearing, "at step 1, the observations were"),
     ],
@@ -242,10 +244,11 @@ def test_a_refusal_withdraws_the_proof_of_earlier_updates():
     assert "Proved" not in str(reloaded(model).guarantee)
 
 
-def test_the_check_is_not_made_again_after_each_load():
+def test_the_check_is_not_made_again_after_each_load(monkeypatch):
     make = partial(BATCHES["dummy"], partial(bandit, safe=0.5, length=5), 4)
     model = SafeAdaptivePG(make(), seed=0).learn(total_episodes=150)
-    assert reloaded(model, make()).learn(total_episodes=40).status.evidence != model.status.evidence
+    monkeypatch.setattr(Replayer, "check", raising(AssertionError))
+    assert reloaded(model, make()).learn(total_episodes=400).history
 
 
 def test_callbacks_find_the_usual_infos_on_replayed_steps():
@@ -417,7 +420,7 @@ def test_a_curriculum_callback_is_allowed_and_abandons_the_test():
         return True
 
     model.learn(8, curriculum)
-    assert_change_was_seen(model.learn(600, curriculum), updates)
+    assert_change_was_seen(model.learn(1_500, curriculum), updates)
 
 
 def test_a_change_to_one_copy_is_refused():

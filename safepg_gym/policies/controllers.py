@@ -61,7 +61,7 @@ def _is_sb3_style(controller: Any) -> bool:
 
 def _is_handle(item: Any) -> bool:
     """A file, lock or socket, which cannot be copied."""
-    if type(item).__module__ in ("builtins", "numpy"):
+    if type(item).__module__ in ("builtins", "numpy", "pickle"):  # the pickler has its own ways with these
         return False
     try:
         item.__reduce_ex__(pickle.HIGHEST_PROTOCOL)

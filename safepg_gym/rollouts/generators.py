@@ -57,9 +57,6 @@ def unseeded_fault(env: gym.Env, seed: int) -> str | None:
     for each in range(seed, seed + _TRIES):
         seed_all(env, each + 2**31)
         seeded.append(_start(inner, each))
-        for _, generator in _held(inner):
-            generator.random()  # as an episode would
-        np.random.random(), random.random()  # noqa: NPY002
         unseeded.append(_start(inner, None))
     for name in seeded[0]:
         first, second = ({each.get(name) for each in starts} for starts in (seeded, unseeded))
@@ -72,12 +69,14 @@ def unseeded_fault(env: gym.Env, seed: int) -> str | None:
 
 def _start(env: gym.Env, seed: int | None) -> dict[str, Any]:
     """The first observation, the env's numeric attributes and its generators, part by part."""
+    for generator in (np.random, random, *(each for _, each in _held(env))):
+        generator.random()  # as an episode would
     observation = env.reset(seed=seed)[0]
     numbers = {f"observation[{i}]": f"{each:.5g}" for i, each in enumerate(observed_numbers(observation))}
     for layer in layers(env):
         numbers |= {f"attribute {name}": v for name, v in vars(layer).items() if type(v) in (int, float)}
-    held = {f"generator {name}": state for name, state in states(env).items()}
-    names = ("generator np.random", "generator random")
+    held = {f"generator {name!r}": state for name, state in states(env).items()}
+    names = ("generator 'np.random'", "generator 'random'")
     return numbers | held | {name: digest(state) for name, state in zip(names, global_state(), strict=False)}
 
 

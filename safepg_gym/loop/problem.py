@@ -25,6 +25,7 @@ from safepg_gym.policies.modules import LinearPolicy
 # Features times horizon (one episode in memory), and weights times horizon (the paper's baselines).
 MAX_EPISODE_NUMBERS = 2**27
 _INDEPENDENT = "episodes are independent and of one task, as assume_independent=True says"
+_RESTARTED = "the env changes by no slow count of its episodes, which the copies for n_jobs would restart"
 
 
 def usable_env(env: Any, settings: Settings) -> VecEnv:
@@ -40,7 +41,10 @@ def usable_env(env: Any, settings: Settings) -> VecEnv:
 
 def task_of(view: EnvView, settings: Settings) -> Task:
     task = read_task(batch.checked_facts(view), settings.gamma, settings.horizon, settings.ranges)
-    return task._replace(assumptions=(*task.assumptions, *batch.unchecked(view), *_independence(settings)))
+    restarts = (_RESTARTED,) * (settings.n_jobs is not None and not view.is_stock)
+    return task._replace(
+        assumptions=(*task.assumptions, *batch.unchecked(view), *restarts, *_independence(settings))
+    )
 
 
 def task_without_env(before: Task, settings: Settings) -> Task:

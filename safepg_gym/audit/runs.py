@@ -10,7 +10,7 @@ from joblib import Parallel, delayed
 
 from safepg_gym import checks
 from safepg_gym.agents.algorithm import SafeAdaptivePG
-from safepg_gym.audit import loopholes, tasks
+from safepg_gym.audit import actions, loopholes, tasks
 from safepg_gym.audit.findings import Finding
 from safepg_gym.audit.rivals import Swapped
 from safepg_gym.progress import ProgressBar
@@ -71,6 +71,9 @@ SCENARIOS = (
     Scenario(tasks.CATASTROPHE, "tolerance", tolerance=0.19),
     Scenario(tasks.LATE_LOSS, "short calls", train=_short_calls),
     Scenario(tasks.LATE_LOSS, "saved and resumed", train=_resumed),
+    Scenario(actions.PRODUCT),
+    Scenario(actions.ROUNDED),
+    Scenario(actions.RULE),
     Scenario(loopholes.SAME_DRAWS),
     Scenario(loopholes.UNEQUAL_COPIES),
     Scenario(loopholes.IN_TURN, "short calls", train=_single_episodes),

@@ -37,15 +37,19 @@ def convert(sampled: dict) -> dict:
     return {"gamma": sampled["gamma"], "horizon": sampled["horizon"], **network}
 
 
+def launch(command: str, options: list[str]) -> None:
+    rl_zoo3.ALGOS["safepg"] = SafeAdaptivePG
+    HYPERPARAMS_SAMPLER["safepg"], HYPERPARAMS_CONVERTER["safepg"] = sample, convert
+    sys.argv = [sys.argv[0], *DEFAULTS[command], *options]  # the Zoo reads its options nowhere else
+    {"train": train, "enjoy": enjoy}[command]()
+
+
 def main() -> None:
     command = sys.argv[1] if sys.argv[1:] else None
     if command not in DEFAULTS:
         print(__doc__)
         sys.exit(0 if command in ("-h", "--help") else 2)
-    rl_zoo3.ALGOS["safepg"] = SafeAdaptivePG
-    HYPERPARAMS_SAMPLER["safepg"], HYPERPARAMS_CONVERTER["safepg"] = sample, convert
-    sys.argv[1:2] = DEFAULTS[command]
-    {"train": train, "enjoy": enjoy}[command]()
+    launch(command, sys.argv[2:])
 
 
 if __name__ == "__main__":

@@ -23,7 +23,6 @@ import zoo
 from safepg_gym import SafeAdaptivePG
 
 PPO_ENTRIES = Path(rl_zoo3.__file__).parent / "hyperparams" / "ppo.yml"
-NOT_INSTALLED = (ImportError, gym.error.DependencyNotInstalled, gym.error.UnregisteredEnv)
 
 
 def train(env_id: str, steps: int, folder: Path) -> SafeAdaptivePG:
@@ -35,10 +34,13 @@ def train(env_id: str, steps: int, folder: Path) -> SafeAdaptivePG:
 def outcome(env_id: str, steps: int) -> str:
     try:
         gym.make(env_id).close()
+    except (ImportError, gym.error.Error) as error:
+        return f"skipped: {type(error).__name__}"
+    try:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             model = train(env_id, steps, Path(folder))
-    except NOT_INSTALLED as error:
-        return f"skipped: {type(error).__name__}"
+    except gym.error.DependencyNotInstalled as error:  # a wrapper's
+        return f"skipped: {error}"
     except Exception:
         return f"FAILED\n{traceback.format_exc()}"
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)

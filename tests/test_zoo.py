@@ -1,4 +1,4 @@
-"""RL Zoo trains, resumes and shows our algorithm through the launcher, each in a process of its own."""
+"""RL Zoo trains, resumes and shows our algorithm through the launcher, and takes PPO's entries."""
 
 import re
 import subprocess
@@ -6,6 +6,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pytest
+import zoo_entries
+from zoo import launch
 
 from safepg_gym import SafeAdaptivePG
 
@@ -38,3 +42,32 @@ def test_train_resume_and_enjoy(tmp_path):
     shown = zoo("enjoy --no-render -n 2000", tmp_path)
     # With no control the state stays at its start, uniform on [-2, 2], and costs 20 * (4 / 3) / 2 = 13.3.
     assert float(re.search(r"Mean reward: (\S+)", shown)[1]) > -5
+
+
+@pytest.fixture
+def own_argv(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["zoo.py"])
+
+
+@pytest.mark.usefixtures("own_argv")
+@pytest.mark.parametrize("env_id", ["Pendulum-v1", "MountainCarContinuous-v0"])  # gSDE; a live normaliser
+def test_an_entry_for_ppo_runs_as_it_stands(env_id, tmp_path):
+    with pytest.warns(UserWarning, match="ignores .*use_sde"):
+        model = zoo_entries.train(env_id, 2_000, tmp_path)
+    assert model.num_timesteps >= 2_000
+    assert model.gamma == {"Pendulum-v1": 0.9, "MountainCarContinuous-v0": 0.9999}[env_id]
+
+
+@pytest.mark.usefixtures("own_argv")
+def test_optimize_searches_and_a_trial_trains(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shared = "--env CartPole-v1 -n 400 --seed 0 --storage study.log --study-name small"
+    launch("train", f"{shared} -optimize --n-trials 2 --n-evaluations 1 --no-optim-plots".split())
+    trials = pd.read_csv(next(tmp_path.glob("logs/safepg/report_*.csv")))
+    assert trials.state.tolist() == ["COMPLETE"] * 2
+    assert (trials.value >= 8).all()  # no pole falls sooner
+
+    launch("train", f"{shared} --trial-id 1 --eval-freq -1".split())
+    model = SafeAdaptivePG.load(next(tmp_path.glob("logs/safepg/*/CartPole-v1.zip")))
+    assert model.gamma == trials.params_gamma[1]
+    assert model.policy_kwargs["net_arch"] == [trials.params_width[1]] * trials.params_depth[1]

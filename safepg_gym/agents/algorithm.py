@@ -24,7 +24,7 @@ from safepg_gym.loop.problem import task_of, usable_env
 from safepg_gym.loop.run import Run
 from safepg_gym.loop.settings import SETTINGS, Settings, drop_foreign
 from safepg_gym.meta.protocol import MetaOptimizer, Status
-from safepg_gym.policies import extractors, warm_start
+from safepg_gym.policies import extractors, images, warm_start
 from safepg_gym.policies.modules import POLICIES, POLICY_KEYWORDS, LinearPolicy, MlpPolicy, policy_class
 
 # Independent streams of the model's seed.
@@ -364,6 +364,7 @@ class SafeAdaptivePG(BaseAlgorithm):
         if env is None:
             self._run.configure(self.policy, None, changes)
         else:
+            env = images.env_in_layout(self.observation_space, env)
             utils.check_for_correct_spaces(env, self.observation_space, self.action_space)
             self._run.configure(self.policy, view or EnvView(env), changes)
             self.env, self.n_envs, self._vec_normalize_env = env, env.num_envs, unwrap_vec_normalize(env)

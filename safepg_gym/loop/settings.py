@@ -26,6 +26,7 @@ _FOREIGN_KEYWORDS = (
 _FOREIGN_POLICY_KEYWORDS = (
     *("ortho_init", "optimizer_class", "optimizer_kwargs", "share_features_extractor", "normalize_images"),
     *("full_std", "use_expln", "squash_output", "clip_mean", "n_critics"),
+    *("use_beta", "squash_mean_actions", "features_extractor_kwargs"),
 )
 
 

@@ -20,11 +20,12 @@ from torch.nn.functional import linear, one_hot
 from safepg_gym.facts.spaces import discrete_parts, leaves
 from safepg_gym.policies.actors import FrozenActor
 from safepg_gym.policies.head import BoxHead, DiscreteHead, Head
+from safepg_gym.policies.images import in_layout
 
 
 def outputs(policy: Any, observations: Any) -> torch.Tensor:
     """The means or logits, (batch, outputs)."""
-    head = policy.head
+    head, observations = policy.head, in_layout(policy.observation_space, observations)
     if head.features.custom is None:
         inputs = _flatten(head.features.space, observations)
     else:

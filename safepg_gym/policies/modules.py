@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import math
+import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -21,6 +22,7 @@ from safepg_gym.facts.spaces import flat_bounds, leaves, map_arrays, select
 from safepg_gym.policies import export, keywords
 from safepg_gym.policies.features import FeatureMap, Normalizer, relu
 from safepg_gym.policies.head import Head, make_head
+from safepg_gym.policies.images import in_layout
 from safepg_gym.policies.inputs import KnowsItsInputs, to_numpy
 
 MAX_FEATURES = 4_096
@@ -110,6 +112,9 @@ class LinearPolicy(KnowsItsInputs, BasePolicy):
         """Seed the noise of ``predict``, which no collector shares."""
         self._rng = np.random.default_rng(seed).spawn(2)[1]
 
+    def reset_noise(self, n_envs: int = 1) -> None:
+        """Scripts for gSDE call this to get new noise. Here every action has its own already."""
+
     def _widths(self, net_arch: Any) -> list[int]:
         if isinstance(net_arch, dict):
             net_arch = net_arch.get("pi", [])
@@ -168,6 +173,8 @@ class LinearPolicy(KnowsItsInputs, BasePolicy):
         mine = self.state_dict()
         if strict and mine.keys() != state_dict.keys():
             raise ValueError(f"The weights hold {list(state_dict)}, but this policy has {list(mine)}.")
+        if mine.keys().isdisjoint(state_dict):
+            warnings.warn(f"Nothing was loaded: this policy's weights are named {list(mine)}.", stacklevel=2)
         for name in mine.keys() & state_dict.keys():
             values = state_dict[name]
             if values.shape != mine[name].shape:
@@ -248,7 +255,7 @@ class LinearPolicy(KnowsItsInputs, BasePolicy):
                     "predict takes an observation, not the (observation, info) pair that reset returns."
                 )
             observation = np.array(observation)
-        batch_shapes = set()
+        observation, batch_shapes = in_layout(self.observation_space, observation), set()
         for leaf, values in leaves(self.observation_space, observation):
             shape, expected = np.shape(values), leaf.shape or ()
             if expected not in (shape, shape[1:]):

@@ -57,6 +57,15 @@ def test_an_image_with_too_many_pixels_goes_through_sb3s_network(policy, space, 
     assert model.theta.shape == (1, 64 + 1)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_rounding_of_a_wide_layer_is_not_taken_for_another_function(seed):
+    env = spaced(spaces.Box(0, 255, (96, 96, 3), np.uint8))
+    model = SafeAdaptivePG("MlpPolicy", env, seed=seed).learn(4)
+    model.policy.head.features.custom.policy.mlp_extractor.policy_net[-2].bias += 0.01
+    with pytest.raises(ValueError, match="feature function is not the one"):
+        model.learn(4)
+
+
 @pytest.mark.parametrize("name", ["use_beta", "squash_mean_actions"])
 def test_ppos_options_for_its_noise_are_ignored_with_a_warning(name):
     with pytest.warns(UserWarning, match=f"ignores use_sde, {name}"):

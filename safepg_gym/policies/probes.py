@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from safepg_gym.facts.normalization import Scaling
 from safepg_gym.facts.spaces import map_arrays, sample_observations, select
+from safepg_gym.policies.actors import FrozenActor
 from safepg_gym.policies.features import custom_features
 from safepg_gym.policies.head import Head
 
@@ -14,6 +15,7 @@ _SAMPLES, _REPEATS = 8, 2
 # A clipped output hides a controller's gains and memory, so probe near the middle of a box too.
 _SHRINKAGES = (1.0, 0.1, 0.01)
 _RELATIVE, _ABSOLUTE = 1e-4, 1e-6  # float32 networks round differently from one machine to the next
+_NETWORK_ABSOLUTE = 1e-4  # a unit that sums an image's pixels rounds differently in a batch than alone
 _NAMES = {"features": "feature function", "controller": "controller"}
 
 
@@ -44,7 +46,7 @@ def require_repeatable(head: Head, probes: dict[str, Any]) -> None:
     for name in probes.keys() & _NAMES:
         alone, repeated = (np.concatenate([each[name] for each in way]) for way in (first, again))
         is_same = _is_close(alone[order], repeated)
-        if name == "features" and not (is_same and _is_close(alone, probes[name])):
+        if name == "features" and not (is_same and _is_close(alone, probes[name], _slack(head, name))):
             raise ValueError(
                 "features gave two results for one observation, so episodes would depend on each other. "
                 "Make each row a function of its own observation alone."
@@ -61,7 +63,7 @@ def require_same_functions(head: Head, probes: dict[str, Any]) -> None:
     found = _responses(head, probes["observations"]) if probes else probe(head)
     for name, words in _NAMES.items():
         if (name in found) != (name in probes) or (
-            name in found and not _is_close(found[name], probes[name])
+            name in found and not _is_close(found[name], probes[name], _slack(head, name))
         ):
             raise ValueError(
                 f"The {words} is not the one that these weights were certified with: it gives other results "
@@ -116,8 +118,13 @@ def _count(observations: Any) -> int:
     return len(observations)
 
 
-def _is_close(first: np.ndarray, second: np.ndarray) -> bool:
+def _slack(head: Head, name: str) -> float:
+    is_network = name == "features" and isinstance(head.features.custom, FrozenActor)
+    return _NETWORK_ABSOLUTE if is_network else _ABSOLUTE
+
+
+def _is_close(first: np.ndarray, second: np.ndarray, absolute: float = _ABSOLUTE) -> bool:
     if first.shape != second.shape:
         return False
     size = np.abs(second[np.isfinite(second)]).max(initial=0)
-    return np.allclose(first, second, _RELATIVE, _ABSOLUTE * size, equal_nan=True)
+    return np.allclose(first, second, _RELATIVE, absolute * size, equal_nan=True)

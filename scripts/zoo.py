@@ -26,15 +26,18 @@ DEFAULTS = {
 
 def sample(trial, n_actions: int, n_envs: int, additional_args: dict) -> dict:
     """The search space of -optimize: the objective and the policy's size. The planner sets the rest."""
-    gamma = trial.suggest_categorical("gamma", [0.9, 0.95, 0.97, 0.98, 0.99, 0.995, 0.999])
-    horizon = trial.suggest_categorical("horizon", [None, 50, 100, 200, 500])  # None is the env's own
-    width, depth = trial.suggest_categorical("width", [16, 64, 256]), trial.suggest_int("depth", 1, 2)
-    return convert({"gamma": gamma, "horizon": horizon, "width": width, "depth": depth})
+    trial.suggest_categorical("gamma", [0.9, 0.95, 0.97, 0.98, 0.99, 0.995, 0.999])
+    trial.suggest_categorical("horizon", [None, 50, 100, 200, 500])  # None is the env's own
+    trial.suggest_categorical("width", [16, 64, 256])
+    trial.suggest_int("depth", 1, 2)
+    if trial.study.user_attrs.get("policy", "LinearPolicy") == "LinearPolicy":  # the entry's; it has no size
+        trial.suggest_categorical("policy", ["MlpPolicy"])
+    return convert(trial.params)
 
 
 def convert(sampled: dict) -> dict:
-    network = {"policy": "MlpPolicy", "policy_kwargs": {"net_arch": [sampled["width"]] * sampled["depth"]}}
-    return {"gamma": sampled["gamma"], "horizon": sampled["horizon"], **network}
+    keywords = {name: sampled[name] for name in ("policy", "gamma", "horizon") if name in sampled}
+    return keywords | {"policy_kwargs": {"net_arch": [sampled["width"]] * sampled["depth"]}}
 
 
 def launch(command: str, options: list[str]) -> None:

@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import optuna
 import pandas as pd
 import pytest
 import zoo_entries
-from zoo import launch
+from zoo import launch, sample
 
 from safepg_gym import SafeAdaptivePG
 
@@ -71,3 +72,10 @@ def test_optimize_searches_and_a_trial_trains(tmp_path, monkeypatch):
     model = SafeAdaptivePG.load(next(tmp_path.glob("logs/safepg/*/CartPole-v1.zip")))
     assert model.gamma == trials.params_gamma[1]
     assert model.policy_kwargs["net_arch"] == [trials.params_width[1]] * trials.params_depth[1]
+
+
+@pytest.mark.parametrize(("entry", "tried"), [("LinearPolicy", "MlpPolicy"), ("CnnPolicy", "CnnPolicy")])
+def test_optimize_keeps_an_entrys_policy_if_it_has_a_size(entry, tried):
+    study = optuna.create_study()
+    study.set_user_attr("policy", entry)
+    assert ({"policy": entry} | sample(study.ask(), 1, 1, {}))["policy"] == tried

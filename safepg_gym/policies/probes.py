@@ -92,7 +92,7 @@ def is_same_scaling(first: Scaling, second: Scaling) -> bool:
     def is_same(a: dict[str, Any], b: dict[str, Any]) -> bool:
         if "mean" not in a or "mean" not in b:
             results = [np.array(each["results"]) for each in (a, b) if each.get("results")]
-            return a["name"] == b["name"] and (len(results) < 2 or _is_close(*results))
+            return a["name"] == b["name"] and (len(results) < 2 or _is_close(results[0], results[1]))
         if a["key"] != b["key"] or np.shape(a["mean"]) != np.shape(b["mean"]) or a["clip"] != b["clip"]:
             return False
         return np.allclose(np.subtract([a["mean"], a["std"]], [b["mean"], b["std"]]) / a["std"], 0, atol=1e-6)

@@ -5,7 +5,7 @@ import math
 import gymnasium as gym
 import numpy as np
 
-from safepg_gym import SafeAdaptivePG
+from safepg_gym import SafeTuner
 
 STEPS = 40  # of one minute
 GAIN = 40.0  # kelvins above the inlet, at full power
@@ -13,7 +13,7 @@ TANK_LAG, ELEMENT_LAG, DELAY = 10.0, 3.0, 1.0  # minutes
 BAND = 5.0  # kelvins: the unit of the error, and the error at which the product is worthless
 WINDUP_LIMIT = 20.0
 TANK_RATE, ELEMENT_RATE = 1 - math.exp(-1 / TANK_LAG), 1 - math.exp(-1 / ELEMENT_LAG)
-STD = 0.3  # of the exploration noise, in the action's units
+STD = 0.3  # of the exploration noise for from_controller, in the action's units
 
 
 class Heater(gym.Env):
@@ -58,21 +58,21 @@ def make_env():
     return gym.wrappers.TimeLimit(Heater(), STEPS)
 
 
-def pid(observation):
-    """Tuned by the SIMC rule, for a closed loop twice as slow as the effective delay of 1.5 minutes."""
-    error, integral, change = observation.tolist()
-    return [0.72 * error + 0.056 * integral + 1.67 * change]
+def make_pid(kp, ki, kd):
+    def pid(observation):
+        error, integral, change = observation.tolist()
+        return [kp * error + ki * integral + kd * change]
 
+    return pid
+
+
+# By the SIMC rule, for a closed loop twice as slow as the effective delay of 1.5 minutes.
+GAINS = {"kp": 0.72, "ki": 0.056, "kd": 1.67}
+pid = make_pid(**GAINS)
 
 if __name__ == "__main__":
-    model = SafeAdaptivePG.from_controller(
-        pid, make_env(), STD, update="natural", policy_kwargs={"learn_std": True}, seed=0
-    )
-    model.learn(
-        total_episodes=10_000,
-        on_update=lambda update: print(
-            f"{update.episodes:6,} episodes: gained about {update.estimated_gain:.2f}"
-        ),
-    )
-    print("Added to the P, I and D gains, and the offset:", model.theta[0].round(3))
-    print(model.guarantee)
+    tuner = SafeTuner(make_pid, GAINS, make_env(), max_loss=100, seed=0).learn(total_episodes=500)
+    for release in tuner.history:
+        print("After {:,} episodes: a gain of {:.2f} to {:.2f}".format(release.episodes, *release.interval))
+    print(tuner.parameters)
+    print(tuner.guarantee)

@@ -5,14 +5,14 @@ import math
 import gymnasium as gym
 import numpy as np
 
-from safepg_gym import SafeAdaptivePG
+from safepg_gym import SafeTuner
 
 PERIODS = 36  # of ten days: one year
 DEMAND = 1.0  # the unit of volume is one period's demand
 CAPACITY = 10.0
 MAX_RELEASE = 3.0
 FLOOD_COST = 10.0
-STD = 0.5  # of the exploration noise, in the action's units
+STD = 0.5  # of the exploration noise for from_controller, in the action's units
 
 
 class Reservoir(gym.Env):
@@ -22,6 +22,7 @@ class Reservoir(gym.Env):
     Action: the volume to release, from 0 to ``MAX_RELEASE``.
     Reward: 1 for a period whose demand is met, less the squared share that is not. A flood costs
     ``FLOOD_COST`` and ends the episode.
+    Info: whether it ``flooded``.
     """
 
     gamma = 1.0
@@ -49,7 +50,7 @@ class Reservoir(gym.Env):
         self.storage = min(self.storage, CAPACITY)
         shortfall = max(1 - release / DEMAND, 0.0)
         reward = -FLOOD_COST if flooded else 1 - shortfall**2
-        return self._observe(), reward, flooded, False, {}
+        return self._observe(), reward, flooded, False, {"flooded": flooded}
 
     def _season(self):
         return 2 * math.pi * self.period / PERIODS
@@ -69,18 +70,23 @@ def rule_of_thumb(observation):
     return [min(DEMAND + excess / 2, MAX_RELEASE)]
 
 
+def make_rule(weights):
+    """The rule of thumb, plus a weighted sum of the fullness, the sine, the cosine and 1."""
+    on_fullness, on_sine, on_cosine, offset = weights.tolist()
+
+    def rule(observation):
+        fullness, sine, cosine = observation.tolist()
+        added = on_fullness * fullness + on_sine * sine + on_cosine * cosine + offset
+        return [rule_of_thumb(observation)[0] + added]
+
+    return rule
+
+
+START, SCALE = {"weights": np.zeros(4)}, {"weights": 0.1}
+
 if __name__ == "__main__":
-    model = SafeAdaptivePG.from_controller(
-        rule_of_thumb, make_env(), STD, update="natural", policy_kwargs={"learn_std": True}, seed=0
-    )
-    model.learn(
-        total_episodes=10_000,
-        on_update=lambda update: print(
-            f"{update.episodes:6,} episodes: gained about {update.estimated_gain:.2f}"
-        ),
-    )
-    print(
-        "Added to the release, per unit of fullness, sine and cosine, and the offset:",
-        model.theta[0].round(3),
-    )
-    print(model.guarantee)
+    tuner = SafeTuner(make_rule, START, make_env(), scale=SCALE, seed=0).learn(total_episodes=500)
+    for release in tuner.history:
+        print("After {:,} episodes: a gain of {:.2f} to {:.2f}".format(release.episodes, *release.interval))
+    print(tuner.parameters)
+    print(tuner.guarantee)

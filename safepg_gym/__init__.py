@@ -9,11 +9,29 @@ if TYPE_CHECKING:
     from safepg_gym.agents.algorithm import SafeAdaptivePG
     from safepg_gym.facts.normalization import freeze_normalizer
     from safepg_gym.meta.protocol import MetaOptimizer
+    from safepg_gym.trials.callback import CertifiedEvalCallback
+    from safepg_gym.trials.comparison import Comparison, compare
+    from safepg_gym.trials.limits import Limit
+    from safepg_gym.trials.tuner import SafeTuner
 
-__all__ = ["MetaOptimizer", "SafeAdaptivePG", "freeze_normalizer"]
+__all__ = [
+    "CertifiedEvalCallback",
+    "Comparison",
+    "Limit",
+    "MetaOptimizer",
+    "SafeAdaptivePG",
+    "SafeTuner",
+    "compare",
+    "freeze_normalizer",
+]
 
 # Imported on first use: PyTorch and Numba take seconds to load.
 _HOMES = {
+    "CertifiedEvalCallback": "trials.callback",
+    "Comparison": "trials.comparison",
+    "compare": "trials.comparison",
+    "Limit": "trials.limits",
+    "SafeTuner": "trials.tuner",
     "MetaOptimizer": "meta.protocol",
     "SafeAdaptivePG": "agents.algorithm",
     "freeze_normalizer": "facts.normalization",

@@ -17,6 +17,8 @@ except ModuleNotFoundError as error:
 
 if TYPE_CHECKING:
     from safepg_gym.loop.learner import Record
+    from safepg_gym.trials.tuner import SafeTuner
+    from safepg_gym.trials.verdict import Verdict
 
 _PANELS = {
     "mean_return": "Discounted return, sampled",
@@ -60,6 +62,53 @@ def plot_runs(runs: Run | Mapping[str, Run], *, separate: bool = False) -> Figur
     legend = figure.legend(handles, labels, loc="outside lower center", ncols=6, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)  # a name with $ in it is not a formula
+    return figure
+
+
+def plot_verdict(verdict: "Verdict") -> Figure:
+    """The interval for the gain as the pairs arrived, with their running mean."""
+    trial = verdict.trial
+    if not (trial and trial.pairs):
+        raise ValueError("The comparison has no pair to plot. Give it more episodes.")
+    counts = np.unique(np.geomspace(1, verdict.pairs, 80).round().astype(int))
+    lows, highs = np.transpose([trial.interval(count) for count in counts])
+    figure, ((axes,),) = panels()
+    label = f"{100 * (1 - verdict.terms.delta):g}% interval"
+    axes.fill_between(counts, lows, highs, step="post", color="C0", alpha=0.25, linewidth=0, label=label)
+    pairs = np.arange(1, verdict.pairs + 1)
+    axes.plot(pairs, trial.gains.cumsum() / pairs, color="C0", label="mean so far")
+    axes.axhline(-verdict.terms.tolerance, color="0.3", linewidth=1, label="what it must clear")
+    low, high = min(lows[-1], -verdict.terms.tolerance), max(highs[-1], 0)
+    axes.set(xlabel="Pairs", ylabel="Gain, new less old", title=f"Verdict: {verdict.outcome}", xmargin=0)
+    axes.set_ylim(max(low - 2 * (high - low), -trial.span), min(high + 2 * (high - low), trial.span))
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def plot_tuning(tuner: "SafeTuner") -> Figure:
+    """Returns with the releases, the total shortfall and the violations, against episodes."""
+    log = [each for each in tuner.exposure.log if each.value is not None]
+    if not log:
+        raise ValueError("The tuner has no episode to plot. Call learn or tell first.")
+    episodes, is_original, returns, is_violation = np.array(log, float).T
+    figure, ((earned, behind, broken),) = panels(1, 3)
+    for chosen, colour, label in ((0, "C0", "other parameters"), (1, "0.55", "original parameters")):
+        shown = is_original == chosen
+        earned.plot(episodes[shown], returns[shown], ".", color=colour, markersize=3, alpha=0.6, label=label)
+    behind.plot(*tuner.exposure.shortfall(), color="C0")
+    behind.axhline(0, color="0.3", linewidth=0.8)
+    if tuner.guarantee.max_loss is not None:
+        behind.axhline(tuner.guarantee.max_loss, color="C3", linestyle="--", label="max_loss")
+    broken.step(episodes, is_violation.cumsum(), where="post", color="C0")
+    broken.set_ylim(-0.03 * (top := max(1.1 * is_violation.sum(), 1)), top)
+    broken.yaxis.get_major_locator().set_params(integer=True)
+    titles = "Return", "Total shortfall, estimated", "Episodes with a violation"
+    for axes, title in zip((earned, behind, broken), titles, strict=True):
+        axes.set(xlabel="Episodes", title=title, xlim=(0, 1.02 * tuner.num_episodes))
+        for number, release in enumerate(tuner.history):
+            label = "release" if axes is earned and not number else ""
+            axes.axvline(release.episodes, color="C2", label=label)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, markerscale=3)
     return figure
 
 

@@ -16,7 +16,7 @@ LAYERS = [
     {"meta", "policies"},
     {"rollouts"},
     {"loop"},
-    {"agents"},
+    {"agents", "trials"},
     {"plots"},
     {"audit", "reproduce"},
     {"cli"},

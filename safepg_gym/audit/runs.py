@@ -13,6 +13,7 @@ from safepg_gym.agents.algorithm import SafeAdaptivePG
 from safepg_gym.audit import actions, loopholes, tasks
 from safepg_gym.audit.findings import Finding
 from safepg_gym.audit.rivals import Swapped
+from safepg_gym.audit.trials import TRIAL_SCENARIOS, TrialScenario
 from safepg_gym.progress import ProgressBar
 
 METHODS = ("betting", "t-test", "fixed")
@@ -83,8 +84,10 @@ SCENARIOS = (
 )
 
 
-def run_once(scenario: Scenario, method: str, delta: float, seed: int) -> tuple[bool, int]:
+def run_once(scenario: Scenario | TrialScenario, method: str, delta: float, seed: int) -> tuple[bool, int]:
     """Whether any update lowered the true return, and how many updates there were."""
+    if isinstance(scenario, TrialScenario):
+        return scenario.run(delta, seed)
     task, keywords = scenario.task, dict[str, Any]()
     if method == "fixed":
         keywords = {"meta_optimizer": "fixed"}
@@ -105,25 +108,35 @@ def run_once(scenario: Scenario, method: str, delta: float, seed: int) -> tuple[
     return is_bad, len(model.history)
 
 
+def _applies(method: str, scenario: Scenario | TrialScenario) -> bool:
+    if isinstance(scenario, TrialScenario):
+        return method == "betting"
+    learns_std = scenario.task.keywords.get("policy_kwargs", {}).get("learn_std")
+    return method != "fixed" or not (
+        scenario.is_sabotaged or learns_std
+    )  # it has no planner, and a fixed std
+
+
 def run_audit(
     runs: int = 1_000,
     deltas: Iterable[float] = (0.05, 0.5),
     method: str = "betting",
     n_jobs: int = -1,
     seed: int = 0,
-    scenarios: Sequence[Scenario] = SCENARIOS,
+    scenarios: Sequence[Scenario | TrialScenario] = (*SCENARIOS, *TRIAL_SCENARIOS),
+    only: str | None = None,
 ) -> list[Finding]:
     """Count the runs with a bad update, for each scenario and delta.
 
     ``"t-test"`` replaces the betting test, and ``"fixed"`` is plain policy gradient: both should fail.
     """
     runs = checks.count("runs", runs, most=10**7)
-    if checks.choice("method", method, METHODS) == "fixed":  # it has no planner, and a fixed std
-        scenarios = [
-            each
-            for each in scenarios
-            if not (each.is_sabotaged or each.task.keywords.get("policy_kwargs", {}).get("learn_std"))
-        ]
+    checks.choice("method", method, METHODS)
+    if only:
+        kind = TrialScenario if checks.choice("part", only, ("updates", "trials")) == "trials" else Scenario
+        scenarios = [each for each in scenarios if isinstance(each, kind)]
+    if not (scenarios := [each for each in scenarios if _applies(method, each)]):
+        raise ValueError(f"No scenario is left for the method {method!r}. Trials have only betting.")
     cases = [(scenario, checks.probability("delta", delta)) for delta in deltas for scenario in scenarios]
     seeds = np.random.default_rng(checks.count("seed", seed, least=0))
     outcomes = Parallel(n_jobs, return_as="generator")(

@@ -37,7 +37,7 @@ class Guarantee:
         )
 
     def __str__(self) -> str:
-        target = f"{self.subject} (gamma={self.gamma:g}, at most {self.horizon} steps)"
+        target = self.subject + f" (gamma={self.gamma:g}, at most {self.horizon} steps)" * bool(self.horizon)
         caveats = "".join(f"; {caveat}" for caveat in self.caveats)
         opening = "" if self.updates else f"No update yet: the policy is still {self.baseline}. "
         if self.scope is None:

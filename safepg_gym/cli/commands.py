@@ -121,6 +121,70 @@ def evaluate(
 
 
 @app.command()
+def compare(
+    old: Annotated[str, Argument(help="A run folder, an SB3 model file, or module:function.")],
+    new: Annotated[str, Argument(help="Likewise.")],
+    env: Annotated[str | None, Option(help="A Gymnasium id or module:Id; by default a run folder's.")] = None,
+    episodes: Annotated[str, _count_option("Give up after so many episodes.")] = "2000",
+    delta: Annotated[float, Option(help="The chance of a false verdict.")] = 0.05,
+    tolerance: Annotated[float, Option(help="A loss of return that may pass.")] = 0.0,
+    limit: Annotated[
+        list[str] | None, Option(metavar="KEY=AT_MOST[,WORST]", help="Limit a key of info; repeatable.")
+    ] = None,
+    gamma: Annotated[float | None, Option(help="The discount; by default the env's, else 1.")] = None,
+    horizon: Annotated[str | None, _count_option("Most steps in an episode; by default the env's.")] = None,
+    reward_range: Annotated[
+        tuple[float, float] | None, Option(metavar="LOW HIGH", help="Bounds on one reward.")
+    ] = None,
+    return_range: Annotated[
+        tuple[float, float] | None, Option(metavar="LOW HIGH", help="Bounds on an episode's return.")
+    ] = None,
+    stochastic: Annotated[bool, Option("--stochastic", help="Let models draw their actions.")] = False,
+    assume_independent: Annotated[bool, Option("--assume-independent", help="Skip the replays.")] = False,
+    jobs: Annotated[int | None, Option(help="Workers; -1 for one a core.")] = None,
+    seed: Annotated[int | None, Option(min=0, help="By default drawn at random.")] = None,
+    picture: Annotated[Path | None, Option("--plot", help="Draw the gain's interval to this file.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Run two policies in pairs, and say whether the new one is better.
+
+    Exits with 0 only for "better"; with 3 for "worse", and 4 for "undecided".
+    """
+    from safepg_gym.cli import comparing
+    from safepg_gym.trials import comparison
+
+    if picture:
+        from safepg_gym import plots
+
+        if picture.exists() and not overwrite:
+            raise FileExistsError(f"{picture} exists. Choose another --plot, or pass --overwrite.")
+    limits = [comparing.parse_limit(text) for text in limit or ()]
+    count, plant = checks.count("--episodes", episodes), comparing.make_env(env, old, new)
+    verdict = comparison.compare(
+        comparing.open_policy(old, plant, not stochastic),
+        comparing.open_policy(new, plant, not stochastic),
+        plant,
+        count,
+        delta=delta,
+        tolerance=tolerance,
+        limits=limits,
+        gamma=gamma,
+        horizon=None if horizon is None else checks.count("--horizon", horizon),
+        reward_range=reward_range,
+        return_range=return_range,
+        assume_independent=assume_independent,
+        n_jobs=jobs,
+        seed=seed,
+        progress_bar=True,
+    )
+    for line in str(verdict).splitlines():
+        say(line)
+    if picture:
+        plots.save_figure(plots.plot_verdict(verdict), picture)
+    raise typer.Exit({"better": 0, "worse": 3, "undecided": 4}[verdict.outcome])
+
+
+@app.command()
 def plot(
     runs: Annotated[list[Path], Argument(help="Run folders.")],
     out: Annotated[Path, Option(help="The picture: .png, .svg or .pdf.")] = Path("runs.png"),
@@ -164,6 +228,7 @@ def audit(
     runs: Annotated[int, Option(min=1, help="Runs for each task and delta.")] = 1000,
     delta: Annotated[list[float] | None, Option(help="Repeatable; 0.05 and 0.5 by default.")] = None,
     method: Annotated[str, Option(help="betting; or t-test or fixed, which should fail.")] = "betting",
+    only: Annotated[str | None, Option(help="updates (SafeAdaptivePG) or trials; both by default.")] = None,
     jobs: Annotated[int, Option(help="Workers; -1 for one a core.")] = -1,
     seed: Seed = 0,
 ) -> None:
@@ -175,7 +240,10 @@ def audit(
 
     from safepg_gym.audit import format_findings, run_audit
 
-    findings = run_audit(runs=runs, deltas=tuple(delta or (0.05, 0.5)), method=method, n_jobs=jobs, seed=seed)
+    part: dict[str, Any] = {"only": only} if only else {}
+    findings = run_audit(
+        runs=runs, deltas=tuple(delta or (0.05, 0.5)), method=method, n_jobs=jobs, seed=seed, **part
+    )
     for line in format_findings(findings).splitlines():
         say(line)
     if any(finding.exceeds_delta for finding in findings):

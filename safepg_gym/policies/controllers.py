@@ -25,7 +25,7 @@ class Template:
     def __init__(self, controller: Any) -> None:
         if isinstance(controller, FunctionType):
             controller = _with_own_globals(controller)
-        elif hasattr(controller, "predict") and _is_sb3_style(controller):
+        elif hasattr(controller, "predict") and is_sb3_style(controller):
             controller = _Predicting(controller)
         self._packed, self._shared = _pack(controller, (*_SHARED_LIBRARIES, "torch.nn.parameter"))
 
@@ -54,7 +54,7 @@ class _Predicting:
         return actions[0]
 
 
-def _is_sb3_style(controller: Any) -> bool:
+def is_sb3_style(controller: Any) -> bool:
     """An MPC may be callable, and have a ``predict`` of its own kind."""
     return not callable(controller) or "deterministic" in inspect.signature(controller.predict).parameters
 

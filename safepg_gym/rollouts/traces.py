@@ -77,7 +77,3 @@ def _forbids(env: gym.Env, action: Any) -> bool:
     sizes, starts = discrete_parts(env.action_space)
     chosen = np.cumsum(sizes) - sizes + np.ravel(action) - starts
     return not np.ravel(env.get_wrapper_attr("action_masks")())[chosen].all()
-
-
-def restarts_a_schedule(env: gym.Env, seed: int) -> bool:
-    return bool(generators.unseeded_fault(env, seed))

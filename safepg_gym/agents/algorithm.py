@@ -302,7 +302,8 @@ class SafeAdaptivePG(BaseAlgorithm):
         """Write the model, its history and its evidence, atomically."""
         left_out = {*self._excluded_save_params(), *(exclude or ())} - set(include or ())
         data = {name: value for name, value in vars(self).items() if name not in left_out - _ESSENTIAL}
-        storage.write(path, data, self._run.state(), self.get_parameters())
+        policy = getattr(self.policy, "_orig_mod", self.policy)  # SB3 2.6 does not see past torch.compile
+        storage.write(path, data, self._run.state(), {"policy": policy.state_dict()})
 
     @classmethod
     def load(

@@ -98,7 +98,7 @@ def rangeless():
         (lambda: None, {}, "needs an env"),
         (rangeless, {}, "Pass reward_range="),
         (lambda: TransformReward(gym.make("CartPole-v1"), abs), {}, "the wrapper TransformReward"),
-        (lambda: "CliffWalking-v1", {}, "no time limit.*Pass horizon="),
+        (lambda: "CliffWalking", {}, "no time limit.*Pass horizon="),
         (lambda: gym.make("LQG1D-v0", max_episode_steps=-1), {}, "no time limit"),
         (lambda: spaced(action_space=spaces.Text(2)), {}, "action space .* is not supported"),
         (lambda: ClipAction(gym.make("LQG1D-v0")), {}, "finite bounds"),

@@ -25,8 +25,8 @@ def chosen(monkeypatch):
     """The classes of the collectors made so far."""
     kinds = []
 
-    def spying(*arguments):
-        collector = dispatch.make_collector(*arguments)
+    def spying(*arguments, **keywords):
+        collector = dispatch.make_collector(*arguments, **keywords)
         kinds.append(type(collector))
         return collector
 

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.envs.classic_control import PendulumEnv
+from gymnasium.envs.registration import find_highest_version
 
 from safepg_gym.envs.reward_ranges import stock_reward_range
 
@@ -14,10 +15,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*out of date")
 
 FAMILIES = tuple(f"gymnasium.envs.{name}." for name in ("classic_control", "toy_text", "box2d", "mujoco"))
 STOCK_IDS = [spec.id for spec in gym.registry.values() if str(spec.entry_point).startswith(FAMILIES)]
+TAXI, CLIFF = (f"{name}-v{find_highest_version(None, name)}" for name in ("Taxi", "CliffWalking"))
 VARIANTS = [
     ("CartPole-v1", {"sutton_barto_reward": True}),
     ("FrozenLake-v1", {"reward_schedule": (10, -5, -1)}),
-    ("Taxi-v4", {"is_rainy": True}),
+    (TAXI, {"is_rainy": True}),
     ("Blackjack-v1", {"natural": True, "sab": False}),
     ("LunarLander-v3", {"enable_wind": True}),
     ("HalfCheetah-v5", {"forward_reward_weight": -30, "ctrl_cost_weight": 100}),
@@ -35,6 +37,15 @@ VARIANTS = [
 @pytest.fixture(autouse=True)
 def _keep_mujocos_log_out_of_the_project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def make(env_id, keywords):
+    if gym.__version__.startswith("1.1.") and keywords.keys() & {"reward_schedule", "is_rainy"}:
+        pytest.skip("Gymnasium 1.1 lacks this keyword")
+    try:
+        return gym.make(env_id, **keywords)
+    except (ImportError, gym.error.DependencyNotInstalled) as error:  # Pusher-v4 needs MuJoCo 2
+        pytest.skip(str(error))
 
 
 def range_of(env):
@@ -60,10 +71,7 @@ def rough_rewards(env, steps):
 
 @pytest.mark.parametrize(("env_id", "keywords"), [(env_id, {}) for env_id in STOCK_IDS] + VARIANTS, ids=str)
 def test_rewards_stay_in_range(env_id, keywords):
-    try:
-        env = gym.make(env_id, **keywords)
-    except (ImportError, gym.error.DependencyNotInstalled) as error:  # Pusher-v4 needs MuJoCo 2
-        pytest.skip(str(error))
+    env = make(env_id, keywords)
     low, high = range_of(env)
     rewards = rough_rewards(env, 15 if "CarRacing" in env_id else 250)
     rounding = 1e-6 * (high - low)
@@ -78,15 +86,15 @@ def test_constants_of_version_4_are_the_defaults_of_version_5(env_id):
 
 @pytest.mark.parametrize(
     ("env_id", "keywords"),
-    [("Taxi-v4", {}), ("CliffWalking-v1", {}), *VARIANTS[:2], VARIANTS[3]],
+    [(TAXI, {}), (CLIFF, {}), *VARIANTS[:2], VARIANTS[3]],
     ids=str,
 )
 def test_small_ranges_are_attained(env_id, keywords):
-    env = gym.make(env_id, **keywords)
+    env = make(env_id, keywords)
     rewards = rough_rewards(env, 5000)
     low, high = range_of(env)
     assert rewards.min() == low
-    assert rewards.max() == high or env_id in ("Taxi-v4", "FrozenLake-v1")  # too hard to win by chance
+    assert rewards.max() == high or env_id in (TAXI, "FrozenLake-v1")  # too hard to win by chance
 
 
 @pytest.mark.parametrize("max_speed", [8, 20])

@@ -7,7 +7,7 @@ from scipy.optimize import minimize
 from safepg_gym.envs.truth import optimal_gain
 from safepg_gym.meta.protocol import Parameters
 from safepg_gym.policies.features import FeatureMap
-from safepg_gym.policies.head import Head
+from safepg_gym.policies.head import make_head
 from safepg_gym.rollouts.compiled import simulate
 
 
@@ -48,7 +48,7 @@ class Judge:
         self._env = env.unwrapped
         self._plant = self._env.plant
         states, actions = self._plant.B.shape
-        self._head = Head(FeatureMap(env.observation_space, states, bias=True), env.action_space)
+        self._head = make_head(FeatureMap(env.observation_space, states, bias=True), env.action_space)
         self._std = np.full(actions, std)
         rng = np.random.default_rng(0)
         self._starts = rng.random((states, episodes))

@@ -8,7 +8,8 @@ from scipy import stats
 
 from safepg_gym import SafeAdaptivePG
 from safepg_gym.audit.rivals import Swapped
-from safepg_gym.propose import pool
+from safepg_gym.propose.protocol import Proposer
+from safepg_gym.propose.tuning import Tuning
 
 FALSE_ALARM = 1e-4
 START, BEST = -12.1444, -9.5572  # LQG1D's true returns, from an independent computation
@@ -89,7 +90,7 @@ def test_return_range_makes_a_sparse_reward_learnable():
 
 
 def test_a_slope_too_faint_for_one_pool_is_found_over_several(monkeypatch):
-    monkeypatch.setattr(pool, "MAX_STEPS", 400)
+    monkeypatch.setattr(Proposer, "tuning", Tuning(pool_steps=400))
     model = lqg(policy_kwargs={"theta": [[-0.53, 0.0]]}).learn()
     assert returns_along(model)[-1] > START + 0.99 * (BEST - START)
 

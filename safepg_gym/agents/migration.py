@@ -127,6 +127,7 @@ def _betting(state: dict[str, Any], tolerance: Any, was_normalized: bool) -> dic
         }
         test = {"proposal": proposal, "wealth": wealth | {name: old[name] for name in ("peak", "count")}}
     planner["longest_step"], planner["last_step"] = planner.pop("lengths")
+    planner["pool"] = [{"episodes": part["steps"], "policy": part["policy"]} for part in planner["pool"]]
     if was_normalized:
         planner |= {"pool": [], "banked": None}
     return {

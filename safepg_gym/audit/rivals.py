@@ -29,17 +29,17 @@ class Saboteur(Planner):
         super().__init__(problem, ranges, tolerance)
         self._bad_step, self._turns = np.array(bad_step), 0
 
-    def plan(self, current: Parameters, threshold: float, most: int) -> Plan:
+    def plan(self, current: Parameters, threshold: float, max_episodes: int) -> Plan:
         self._turns += 1
         if not len(self.pool):
-            return super().plan(current, threshold, most)
+            return super().plan(current, threshold, max_episodes)
         sample = self.pool.sample(self.problem.distribution, current)
-        if self._turns % 2 and (honest := super().plan(current, threshold, most)).proposal:
+        if self._turns % 2 and (honest := super().plan(current, threshold, max_episodes)).proposal:
             return honest
         # A low bound gives wealth a lucky run, and a high one lets the hedge hide the risk.
         # The last action tosses the coin.
-        loss_bound = (1.3 if sample.steps.choices[-1, 0] > 0 else 3.0) * self.ranges.span
-        hints = value.fit(self.problem, sample), loss_bound, _CLAIMED_GROWTH * STAKES
+        loss_bound = (1.3 if sample.episodes.choices[-1, 0] > 0 else 3.0) * self.ranges.span
+        hints = value.fit(self.problem, sample, self.tuning), loss_bound, _CLAIMED_GROWTH * STAKES
         return Plan(Proposal(stepped(current, self._bad_step), None, *hints), threshold / _CLAIMED_GROWTH)
 
 

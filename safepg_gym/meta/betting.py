@@ -20,16 +20,6 @@ from safepg_gym.meta.protocol import MetaOptimizer, Problem, Request, Status, Up
 from safepg_gym.propose.planner import Planner
 from safepg_gym.propose.protocol import Proposal, Proposer
 
-# A test is abandoned once it looks to need this many times its planned episodes, from here on.
-_PATIENCE = 4.0
-_LEAST_REQUEST = 4
-# Wealth tends to sink until a rare, large sample lifts it, so no test is judged on fewer episodes than this.
-_GRACE = 100
-# After this many times max_batch_size with no update, hopeful plans are no longer believed.
-_LONG_DROUGHT = 4
-# B for a proposal that gives none, in spans.
-_USUAL_LOSS_BOUND = 1.5
-
 
 @dataclass
 class Planning:
@@ -189,6 +179,7 @@ class Betting(MetaOptimizer):
         self._since_update = 0  # episodes
 
     def _next_phase(self, parameters: Parameters) -> Planning | Testing | Idle:
+        tuning = self._proposer.tuning
         if isinstance(self._phase, Idle):
             return Planning(self._phase.then)
         if self._gate.candidate and self._is_futile():
@@ -200,16 +191,19 @@ class Betting(MetaOptimizer):
             self._forecast = plan.test_episodes
             if not plan.proposal:
                 # In a long drought only a budget keeps the run going, so plan ever more seldom.
-                is_drought = self._since_update >= _LONG_DROUGHT * self._max_batch_size
-                more = plan.more_episodes
-                return Idle(self._since_update // 2, more) if is_drought else Planning(more)
+                is_drought = self._since_update >= tuning.drought * self._max_batch_size
+                more, skipped = plan.more_episodes, int(tuning.idle_share * self._since_update)
+                return Idle(skipped, more) if is_drought else Planning(more)
             self._open(plan.proposal)
         # Requests shrink as the evidence nears its threshold, so that few episodes overshoot it.
-        wanted = max(min(self._episodes_left(), self._forecast) / 3, self._forecast / 30, _LEAST_REQUEST)
+        left = min(self._episodes_left(), self._forecast)
+        wanted = max(
+            tuning.request_share * left, tuning.min_request_share * self._forecast, tuning.min_request
+        )
         return Testing(max(math.ceil(min(wanted, self._max_batch_size - self._gate.claims[GAIN].count)), 1))
 
     def _open(self, proposal: Proposal) -> None:
-        loss_bound = proposal.loss_bound or _USUAL_LOSS_BOUND * self._ranges.span
+        loss_bound = proposal.loss_bound or self._proposer.tuning.default_loss_bound * self._ranges.span
         hint = None if proposal.growth is None else proposal.growth * proposal.confidence
         wealth = self.wealth_class.start(loss_bound, tolerance=self._tolerance, hint=hint)
         self._gate.open(proposal._replace(loss_bound=loss_bound), {GAIN: wealth})
@@ -223,10 +217,13 @@ class Betting(MetaOptimizer):
     def _is_exhausted(self) -> bool:
         if self._gate.candidate and self._gate.claims[GAIN].count:
             return False
-        is_in_sight = self._gate.candidate or self._forecast < self._max_batch_size / 2
-        return self._since_update >= self._max_batch_size * (_LONG_DROUGHT if is_in_sight else 1)
+        tuning = self._proposer.tuning
+        is_in_sight = self._gate.candidate or self._forecast < tuning.in_sight * self._max_batch_size
+        return self._since_update >= self._max_batch_size * (tuning.drought if is_in_sight else 1)
 
     def _is_futile(self) -> bool:
-        count, forecast = self._gate.claims[GAIN].count, self._forecast
-        is_behind = count >= max(forecast / 4, _GRACE) and self._episodes_left() > _PATIENCE * forecast
-        return is_behind or count >= self._max_batch_size
+        count, forecast, tuning = self._gate.claims[GAIN].count, self._forecast, self._proposer.tuning
+        is_judged = count >= max(tuning.grace_share * forecast, tuning.grace_episodes)
+        return (
+            is_judged and self._episodes_left() > tuning.patience * forecast
+        ) or count >= self._max_batch_size

@@ -1,132 +1,115 @@
-"""How far to step, and with what floor: the pair that promises most for the episodes of its test."""
+"""How far to step, and with what loss bound: the pair that promises most for the episodes of its test."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 
-from safepg_gym.certify import wealth
-from safepg_gym.core.distributions import Move, Parameters, row_dots
+from safepg_gym.core.distributions import Move, Parameters, linear, row_dots
 from safepg_gym.propose.directions import Direction
+from safepg_gym.propose.gradient import Scored
 from safepg_gym.propose.pool import state_weights
 from safepg_gym.propose.rehearsal import Rehearsal
-from safepg_gym.propose.slopes import Scored
-
-_SHORTEST = 0.03
-# In units of the return's span.
-_FLOORS = (1.03, 1.08, 1.15, 1.25, 1.4, 1.6, 2.0, 2.6, 3.5, 5.0, 8.0)
-_ROWS = 2**16
-# Merit is gain to this power, per episode. What a step leaves behind is smaller, and so dearer to certify.
-_GREED = 1.8
-# Standard errors taken off a gain, since the search seeks out lucky estimates.
-_CAUTION = 0.25
-_MAX_RATIO = 20.0
-# An overshoot must keep this much of the growth that a parabola leaves it, or else the test is the limit.
-_KEPT_GROWTH = 0.6
+from safepg_gym.propose.tuning import Tuning
 
 
 class Forecast(NamedTuple):
     """What to expect of testing one step."""
 
-    direction: Direction  # scaled to one Fisher unit
-    length: float  # in Fisher units: the root of an episode's discounted sum of squared scores
-    gain: float = 0.0
-    error: float = math.inf  # the gain's standard error
-    merit: float = 0.0
-    floor: float = math.nan
-    variance: float = math.nan  # of a gain sample
-    growth: np.ndarray = np.zeros_like(wealth.STAKES)  # of log wealth an episode, at each stake
+    direction: Direction  # of length 1
+    length: float  # in the Fisher norm: the root of an episode's discounted sum of squared scores
+    gain: float
+    error: float  # the gain's standard error
+    loss_bound: float
+    variance: float  # of a gain sample
+    growth: np.ndarray  # of log wealth an episode, at each stake
+    merit: float  # what the search maximises
 
-    def parameters(self, current: Parameters) -> Parameters:
-        change, log_scales = _parts(current, self.length * self.direction.vector)
+    def candidate(self, current: Parameters) -> Parameters:
+        change, log_scales = _split(current, self.length * self.direction.vector)
         return current.moved(current.units[:, None] * change, log_scales)
 
 
-def _parts(current: Parameters, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _split(current: Parameters, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The changes of theta and of log std."""
     change, log_scales = np.split(vector, [current.theta.size])
-    return change.reshape(current.theta.shape), log_scales if log_scales.size else np.zeros(
-        len(current.theta)
-    )
+    log_scales = log_scales if log_scales.size else np.zeros(len(current.theta))
+    return change.reshape(current.theta.shape), log_scales
 
 
-class Line:
-    """Forecasts for steps of any length in one direction."""
-
+class LineSearch:
     def __init__(
-        self, current: Parameters, scored: Scored, rehearsal: Rehearsal, direction: Direction
+        self, current: Parameters, scored: Scored, direction: Direction, rehearsal: Rehearsal, tuning: Tuning
     ) -> None:
-        sample = scored.sample.recent(_ROWS)
-        self._steps = steps = sample.steps
-        rows, shares = slice(-len(steps.times), None), sample.episode_weights
-        self._weights, self._shares = sample.action_weights, shares / shares.sum()
-        self._current_arrivals = state_weights(self._weights, steps.times)
-        self._credits = scored.credits[direction.trace, rows] / shares.sum()
-        direction = direction.over(np.abs(direction.vector).max())  # within float32's range
-        change, log_scales = _parts(current, direction.vector)
-        outputs = (steps.features @ change.T.astype(np.float32)).astype(float)
-        scores = row_dots(outputs, scored.scores[rows])
+        self._distribution, self._tuning = scored.distribution, tuning
+        self._sample = sample = scored.sample.recent(tuning)
+        episodes, count = sample.episodes, sample.episode_weights.sum()
+        rows = slice(-len(episodes.times), None)
+        self._state_weights = state_weights(sample.action_weights, episodes.times, tuning)
+        self._advantages = scored.advantages[direction.lambda_index, rows] / count
+        direction = direction.divided(np.abs(direction.vector).max())  # within float32's range
+        theta_change, log_scales = _split(current, direction.vector)
+        change = linear(episodes.features, theta_change)
+        scores = row_dots(change, scored.scores[rows])
         if log_scales.any():
-            scores += scored.distribution.scale_scores(steps.choices) @ log_scales
-        norm = math.sqrt(scored.visits[rows] * self._weights @ scores**2 / shares.sum()) or math.inf
-        self._direction, self._scores = direction.over(norm), scores / norm
-        self._move = Move(scored.outputs[rows], outputs, log_scales).times(1 / norm)
-        self._distribution = scored.distribution
-        self._rehearsal, self._rehearsed = rehearsal, self._move.at(rehearsal.rows)
-        self._floor_index = len(_FLOORS) // 2 - 1
+            scores += scored.distribution.scale_scores(episodes.choices) @ log_scales
+        norm = math.sqrt(scored.visitation[rows] * sample.action_weights @ scores**2 / count) or math.inf
+        # From here on, all is for a step of length 1.
+        self._direction, self._scores = direction.divided(norm), scores / norm
+        self._move = Move(scored.outputs[rows], change, log_scales).times(1 / norm)
+        self._rehearsal, self._rehearsed_move = rehearsal, self._move.at(rehearsal.rows)
+        self._bound_index = max(len(tuning.loss_bounds) // 2 - 1, 0)
 
-    def best(self, longest: float) -> Forecast:
+    def run(self, longest: float) -> list[Forecast]:
+        """Search for the length with most merit. Returns each step tried that should pass its test."""
         forecasts = []
 
         def loss(log_length: float) -> float:
-            forecasts.append(self._forecast(math.exp(log_length)))
-            merit = forecasts[-1].merit
-            # Where nothing is promised, the way back to a promise is a shorter step.
-            return -math.log(merit) if merit > 0 else 2_000 + log_length
+            forecast = self._forecast(math.exp(log_length))
+            if not (forecast and forecast.merit > 0):
+                return 2_000 + log_length  # worse than any merit, and prefers shorter steps
+            forecasts.append(forecast)
+            return -math.log(forecast.merit)
 
-        minimize_scalar(loss, bounds=np.log([_SHORTEST, longest]), options={"xatol": 0.1})
-        best, overshoot = max(forecasts, key=lambda each: each.merit), self._direction.overshoot
-        for factor in (overshoot, (1 + overshoot) / 2) if overshoot > 1 and best.merit > 0 else ():
-            longer = self._forecast(factor * best.length)
-            if longer.growth.max() > _KEPT_GROWTH * factor * (2 - factor) * best.growth.max():
-                return longer._replace(merit=best.merit)
-        return best
+        bounds = np.log([self._tuning.min_length, longest])
+        minimize_scalar(loss, bounds=bounds, options={"xatol": self._tuning.length_tolerance})
+        return forecasts
 
     @np.errstate(all="ignore")  # a step that overflows comes out with no merit
-    def _forecast(self, length: float) -> Forecast:
+    def _forecast(self, length: float) -> Forecast | None:
         gain, error = self._gain(length)
         if not gain > 0:
-            return Forecast(self._direction, length)
-        trials, span = self._rehearsal.run(self._rehearsed.times(length)), self._rehearsal.span
+            return None
+        rehearsal, bounds = self._rehearsal, self._tuning.loss_bounds
+        simulated = rehearsal.simulate(self._rehearsed_move.times(length))
 
-        def with_floor(index: int) -> Forecast:
-            floor = _FLOORS[index] * span
-            variance, growth = self._rehearsal.outcome(trials, floor, gain)
-            merit = (gain / span) ** _GREED * growth.max()
-            return Forecast(
-                self._direction, length, gain, error, merit if merit > 0 else 0.0, floor, variance, growth
-            )
+        @cache
+        def with_bound(index: int) -> Forecast:
+            bound = bounds[index] * rehearsal.span
+            variance, growth = rehearsal.outcome(simulated, bound, gain)
+            merit = (gain / rehearsal.span) ** self._tuning.gain_exponent * growth.max()
+            return Forecast(self._direction, length, gain, error, bound, variance, growth, np.fmax(merit, 0))
 
-        # The best floor changes little from one length to the next, so climb from the last.
-        best, start = with_floor(self._floor_index), self._floor_index
+        # The best loss bound changes little from one length to the next, so climb from the last.
+        index = self._bound_index
         for way in (1, -1):
-            while 0 <= self._floor_index + way < len(_FLOORS):
-                other = with_floor(self._floor_index + way)
-                if not other.merit > best.merit:
-                    break
-                best, self._floor_index = other, self._floor_index + way
-            if self._floor_index != start:
-                break
-        return best
+            while 0 <= index + way < len(bounds) and with_bound(index + way).merit > with_bound(index).merit:
+                index += way
+        self._bound_index = index
+        return with_bound(index)
 
     def _gain(self, length: float) -> tuple[float, float]:
-        """The slope's part, plus the bend that importance sampling finds; and its standard error."""
-        steps, direction = self._steps, self._direction
-        excess = (
-            np.minimum(self._distribution.ratios(self._move.times(length), steps.choices).ratio, _MAX_RATIO)
-            - 1
-        )
-        arrivals = state_weights(self._weights * (1 + excess) + 1e-9, steps.times) / self._current_arrivals
-        bends = steps.episode_sums(self._credits * (excess * arrivals - length * self._scores))
-        error = math.hypot(np.linalg.norm(bends - self._shares * bends.sum()), length * direction.error)
-        return length * direction.slope + float(bends.sum()) - _CAUTION * error, error
+        """Slope times length, plus the higher orders by importance sampling; and the standard error."""
+        sample, direction, tuning = self._sample, self._direction, self._tuning
+        episodes, shares = sample.episodes, sample.episode_weights / sample.episode_weights.sum()
+        ratios = self._distribution.ratios(self._move.times(length), episodes.choices).ratio
+        ratios = np.minimum(ratios, tuning.max_ratio)
+        changes = ratios - 1
+        if tuning.state_shift:
+            shifted = state_weights(sample.action_weights * ratios + 1e-9, episodes.times, tuning)
+            changes *= shifted / self._state_weights
+        higher = episodes.episode_sums(self._advantages * (changes - length * self._scores))
+        error = math.hypot(np.linalg.norm(higher - shares * higher.sum()), length * direction.error)
+        return length * direction.slope + float(higher.sum()) - tuning.caution * error, error

@@ -9,6 +9,7 @@ from safepg_gym.certify.ranges import Ranges
 from safepg_gym.core.distributions import Parameters
 from safepg_gym.core.episodes import Episodes
 from safepg_gym.core.problem import Problem
+from safepg_gym.propose.tuning import Tuning
 from safepg_gym.propose.value import ValueFunction
 
 
@@ -41,6 +42,8 @@ class Plan(NamedTuple):
 class Proposer(ABC):
     """Chooses what ``"betting"`` tests next. It may use past episodes in any way."""
 
+    tuning = Tuning()  # a script may replace this, to switch a heuristic off
+
     def __init__(self, problem: Problem, ranges: Ranges, tolerance: float) -> None:
         self.pose(problem, ranges, tolerance)
 
@@ -49,12 +52,12 @@ class Proposer(ABC):
         self.problem, self.ranges, self.tolerance = problem, ranges, tolerance
 
     @abstractmethod
-    def add(self, steps: Episodes, policy: Parameters) -> None:
+    def add(self, episodes: Episodes, policy: Parameters) -> None:
         """Take in episodes that ``policy`` ran."""
 
     @abstractmethod
-    def plan(self, current: Parameters, threshold: float, most: int) -> Plan:
-        """``threshold`` is the log wealth that a test must reach, in at most ``most`` episodes."""
+    def plan(self, current: Parameters, threshold: float, max_episodes: int) -> Plan:
+        """``threshold`` is the log wealth that a test must reach, within ``max_episodes``."""
 
     def on_new_policy(self) -> None:  # noqa: B027
         """The current policy has changed."""

@@ -1,89 +1,89 @@
-"""Try a test out before paying for it: past states and rewards, with the actions drawn anew.
+"""Simulate a test before paying for it: past states and rewards, with the actions drawn anew.
 
-Gain samples scatter mostly through the weights and the hedge, whatever the env makes of the actions. Their
-rare, large values decide how fast wealth grows, so risky episodes are tried more often, half the trials
-follow the candidate, and all are reweighted.
+Gain samples vary mostly through the importance weights and the hedge, and little through the env's answer
+to the actions. Their rare, large values decide how fast wealth grows. So risky episodes are sampled more
+often, the candidate acts in half of them, and importance weights undo both.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
-from safepg_gym.certify import wealth
 from safepg_gym.certify.ranges import Ranges
 from safepg_gym.certify.samples import gain_samples
+from safepg_gym.certify.wealth import STAKES, log_growth
 from safepg_gym.core.distributions import Move, Ratios
 from safepg_gym.core.episodes import sums_before
-from safepg_gym.propose import draws
-from safepg_gym.propose.slopes import Scored
-
-_LEAST_TRIALS, _MOST_TRIALS = 64, 512
-_ROWS = 2**14
-_SOURCE_ROWS = 2**16
-# Steps that are discounted further matter little, and following the candidate there only spreads the weights.
-_LEAST_DISCOUNT = 0.15
+from safepg_gym.propose.fisher import resample, risk_emphasis
+from safepg_gym.propose.gradient import Scored
+from safepg_gym.propose.tuning import Tuning
 
 
-class Trials(NamedTuple):
+class Simulated(NamedTuple):
+    """The rehearsal's episodes, for one candidate."""
+
     ratios: Ratios
     weights: np.ndarray  # (episodes,), summing to 1
     gain_shares: np.ndarray  # (episodes,), with mean 1: a long step shows its gain in few episodes
 
 
 class Rehearsal:
-    def __init__(self, ranges: Ranges, scored: Scored, tolerance: float) -> None:
-        self.span, self._tolerance = ranges.span, tolerance
-        self._distribution = scored.distribution
-        sample = scored.sample.recent(_SOURCE_ROWS)
-        steps = sample.steps
-        starts = steps.starts - len(steps.times)  # counted from the sample's end, like self.rows
-        ends = starts + steps.lengths - 1
-        chances, risks = sample.state_weights[ends] * sample.action_weights[ends], scored.risks[starts]
-        returns = steps.episode_sums(ranges.discounts[steps.times] * steps.rewards)
-        # Where the better episodes are the riskier, as with a rare prize, a gain comes as more large samples
-        # and not as larger ones. This is the share of it that is taken to come so.
-        self._windfall = math.sqrt(max(_correlation(returns - scored.values[starts], risks, chances), 0.0))
+    def __init__(self, ranges: Ranges, scored: Scored, tolerance: float, tuning: Tuning) -> None:
+        self.span, self._tolerance, self._tuning = ranges.span, tolerance, tuning
+        self._distribution, sample = scored.distribution, scored.sample.recent(tuning)
+        past = sample.episodes
+        starts = past.starts - len(past.times)  # counted from the sample's end, like self.rows
+        ends = starts + past.lengths - 1
+        weights = sample.state_weights[ends] * sample.action_weights[ends]
+        returns, risks = past.episode_sums(ranges.discounts[past.times] * past.rewards), scored.risks[starts]
+        # Where the better episodes are the riskier, as with a rare prize, a gain makes large samples more
+        # frequent and not larger. This is the share of the gain that is taken to come in that way.
+        correlation = _correlation(returns - scored.values[starts], risks, weights)
+        self._frequency_share = max(correlation, 0.0) ** 0.5 * tuning.rare_prizes
 
-        emphasis = draws.emphasis(risks, chances)
-        length = np.average(steps.lengths, weights=chances * emphasis)
-        wanted = int(np.clip(_ROWS / length, _LEAST_TRIALS, _MOST_TRIALS))
-        tried = np.repeat(np.arange(len(starts)), draws.counts(chances * emphasis, wanted))
-        self._odds, self._lengths = 1 / emphasis[tried], steps.lengths[tried]
-        self._starts = np.cumsum(self._lengths) - self._lengths
-        self.rows = np.arange(self._lengths.sum()) + np.repeat(starts[tried] - self._starts, self._lengths)
-        self._times = steps.times[self.rows]
-        replayed = steps._replace(rewards=steps.rewards[self.rows], times=self._times, lengths=self._lengths)
-        discounts, self._intervals = ranges.discounts[self._times], ranges.intervals(replayed)
-        self._forecasts = self._intervals.earned + discounts * scored.values[self.rows]
+        emphasis = risk_emphasis(risks, weights, tuning.rehearsal_risk_share)
+        length = np.average(past.lengths, weights=weights * emphasis)
+        count = int(np.clip(tuning.rehearsal_steps / length, *tuning.rehearsal_episodes))
+        chosen = np.repeat(np.arange(len(starts)), resample(weights * emphasis, count))
+        self._emphasis, lengths = emphasis[chosen], past.lengths[chosen]
+        self.rows = np.arange(lengths.sum()) + np.repeat(starts[chosen] + lengths - lengths.cumsum(), lengths)
+        times = past.times[self.rows]
+        self._episodes = past._replace(rewards=past.rewards[self.rows], times=times, lengths=lengths)
 
-        self._leverage = discounts * scored.risks[self.rows]  # how much each action can matter
-        self._is_early = discounts >= _LEAST_DISCOUNT
-        self._follows = self._is_early & np.repeat(np.arange(len(self._lengths)) % 2 == 1, self._lengths)
-        rng = np.random.default_rng(len(steps.times))
-        self._noise = self._distribution.noise(rng, (len(self.rows), steps.choices.shape[1]))
+        discounts, self._intervals = ranges.discounts[times], ranges.intervals(self._episodes)
+        self._return_guesses = self._intervals.earned + discounts * scored.values[self.rows]
+        self._risks = discounts * scored.risks[self.rows]
+        # Later steps matter little, and the candidate's actions there would only spread the weights.
+        self._may_follow = (discounts >= tuning.min_discount) & tuning.follow_candidate
+        self._follows = self._may_follow & np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
+        rng = np.random.default_rng(len(past.times))
+        self._noise = self._distribution.noise(rng, (len(times), past.choices.shape[1]))
 
-    def run(self, move: Move) -> Trials:
-        """``move`` is that of ``self.rows``."""
+    def simulate(self, move: Move) -> Simulated:
+        """``move`` is the candidate's at ``self.rows``."""
         ratios = self._distribution.ratios(move, self._distribution.draw(move, self._noise, self._follows))
-        logs = np.log(ratios.ratio + 1e-30)
-        weights = self._odds / (1 + np.exp(np.add.reduceat(logs * self._is_early, self._starts)))
+        episodes, log_ratios = self._episodes, np.log(ratios.ratio + 1e-30)
+        weights = 1 / self._emphasis / (1 + np.exp(episodes.episode_sums(log_ratios * self._may_follow)))
         weights /= weights.sum()
-        products = np.exp(np.minimum(sums_before(logs, self._times, 1.0) + logs, 30))
-        shown = np.add.reduceat(self._leverage * (products - 1) * (ratios.ratio - 1), self._starts)
-        return Trials(ratios, weights, shown / (weights @ shown))
+        products = np.exp(np.minimum(sums_before(log_ratios, episodes.times, 1.0) + log_ratios, 30))
+        shares = episodes.episode_sums(self._risks * (products - 1) * (ratios.ratio - 1))
+        shares = shares if self._tuning.uneven_gain else np.ones_like(shares)
+        return Simulated(ratios, weights, shares / (weights @ shares))
 
-    def outcome(self, trials: Trials, floor: float, gain: float) -> tuple[float, np.ndarray]:
+    def outcome(self, simulated: Simulated, loss_bound: float, gain: float) -> tuple[float, np.ndarray]:
         """The gain samples' variance, and the growth of log wealth an episode at each stake."""
-        samples, _ = gain_samples(trials.ratios, self._intervals, self._forecasts, self._lengths, floor)
-        samples = np.maximum(samples + (1 - self._windfall) * gain * trials.gain_shares, -floor)
-        weights = _tilted(trials.weights, samples, self._windfall * gain)
-        samples += self._tolerance
-        mean, known = weights @ samples, gain + self._tolerance
-        # The trials show the samples' scatter well, but their mean is known far better.
-        growth = weights @ wealth.log_growth(samples, floor)
-        growth += wealth.STAKES * (known - mean) / (floor + wealth.STAKES * known)
-        return float(weights @ (samples - mean) ** 2), growth
+        ratios, weights, gain_shares = simulated
+        lengths = self._episodes.lengths
+        samples, _ = gain_samples(ratios, self._intervals, self._return_guesses, lengths, loss_bound)
+        by_frequency = self._frequency_share * gain
+        samples = np.maximum(samples + (gain - by_frequency) * gain_shares, -loss_bound) + self._tolerance
+        weights = _tilted(weights, samples, by_frequency)
+        # The simulation shows the samples' spread well, but their mean is known far better: correct to it.
+        mean = gain + self._tolerance
+        correction = STAKES * (mean - weights @ samples) / (loss_bound + STAKES * mean)
+        return float(weights @ (samples - weights @ samples) ** 2), weights @ log_growth(
+            samples, loss_bound
+        ) + correction
 
 
 def _tilted(weights: np.ndarray, samples: np.ndarray, rise: float) -> np.ndarray:

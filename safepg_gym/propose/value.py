@@ -1,4 +1,4 @@
-"""The value function: linear in random features of the state and in time, fitted by off-policy LSTD(λ).
+"""The value function: linear in fixed features of the state and the time, fitted by off-policy LSTD(λ).
 
 It serves only the planner and the hedge, so a poor fit costs episodes and nothing else.
 """
@@ -12,96 +12,86 @@ from safepg_gym.core.episodes import Episodes
 from safepg_gym.core.problem import Problem
 from safepg_gym.kernels import kernel
 from safepg_gym.propose.pool import Sample
+from safepg_gym.propose.tuning import Tuning
 
-_MAX_LINES, _MAX_SQUARES, _MAX_WAVES, _MAX_TIMED = 512, 64, 96, 16
-_WAVES_PER_INPUT = 8
-_FREQUENCIES = (0.5, 2.0)  # in radians per standard deviation of the inputs
-_TRACE = 0.8
-_RIDGE, _WAVE_RIDGE = 0.1, 1.0  # in steps' worth of evidence that a weight is zero
-_FIT_ROWS = 2**16
-_ROWS_AT_ONCE = 720  # fits the cache; a power of 2 would put each term in the same cache set
+_BLOCK = 720  # steps at a time: they fit the cache, where a power of 2 would share one cache set
+
+
+class Basis(NamedTuple):
+    """The terms, in order: 1 and linear ones, quadratic ones, those in time, periodic ones."""
+
+    projections: np.ndarray  # (terms, 1 + inputs), acting on 1 and the standardised inputs
+    first_quadratic: int
+    first_timed: int
+    first_periodic: int
 
 
 class ValueFunction(NamedTuple):
-    centre: np.ndarray  # of the inputs
-    scale: np.ndarray
-    clock: np.ndarray  # (horizon,), rises from near 0 to 1 as the end comes into view
-    weights: np.ndarray
+    centre: np.ndarray  # (inputs,), their mean
+    scale: np.ndarray  # (inputs,), 1 over their standard deviation
+    clock: np.ndarray  # (horizon,), the feature for time: it rises from near 0 to 1 at the last step
+    weights: np.ndarray  # (terms,)
 
-    def __call__(self, steps: Episodes) -> np.ndarray:
+    def __call__(self, episodes: Episodes) -> np.ndarray:
         """The return from each step on, discounted from there."""
-        return _values(steps.features, steps.times, *self, *_directions(len(self.centre)))
+        return _values(self, _basis(len(self.centre)), episodes.features, episodes.times)
 
 
 @cache
-def _directions(inputs: int) -> tuple[np.ndarray, int, int]:
-    """A row for each term of the basis, acting on (1, inputs); where lines end; and where squares end.
-
-    Saved weights rely on these.
-    """
+def _basis(inputs: int) -> Basis:
+    """Saved weights depend on all of this, so its numbers belong to the file format and not to ``Tuning``."""
     rng = np.random.RandomState(inputs)  # its stream never changes between NumPy releases
+    max_linear, max_quadratic, max_timed, n_periodic = 512, 64, 16, min(8 * inputs**2, 96)
 
     def random(count: int) -> np.ndarray:
         return rng.standard_normal((count, inputs)) / np.sqrt(inputs)
 
-    lines = np.eye(inputs) if inputs <= _MAX_LINES else random(_MAX_LINES)
-    # The squares of these span every quadratic form; in many dimensions, the diagonal and some more.
-    axes = lines[:_MAX_SQUARES]
+    linear = np.eye(inputs) if inputs <= max_linear else random(max_linear)
+    # The squares of axes and of pairs span every quadratic form; in many dimensions, only some are kept.
+    axes = linear[:max_quadratic]
     first, second = np.triu_indices(len(axes), 1)
-    pairs = rng.permutation(len(first))[: _MAX_SQUARES - len(axes)]
-    low = np.vstack([np.zeros(inputs), lines, axes, (axes[first[pairs]] + axes[second[pairs]]) / 2])
-    count = min(_WAVES_PER_INPUT * inputs**2, _MAX_WAVES)
-    waves = random(count) * np.geomspace(*_FREQUENCIES, count)[:, None] / (2 * np.pi)
-    rows = np.vstack([low, np.zeros((min(len(low), _MAX_TIMED) + 2, inputs)), waves])
+    pairs = rng.permutation(len(first))[: max_quadratic - len(axes)]
+    polynomial = np.vstack([np.zeros(inputs), linear, axes, (axes[first[pairs]] + axes[second[pairs]]) / 2])
+    frequencies = np.geomspace(0.5, 2.0, n_periodic)  # in radians per standard deviation of the inputs
+    periodic = random(n_periodic) * frequencies[:, None] / (2 * np.pi)
+    rows = np.vstack([polynomial, np.zeros((min(len(polynomial), max_timed) + 2, inputs)), periodic])
     offsets = np.zeros(len(rows))
-    offsets[0], offsets[-count:] = 1.0, rng.random(count)
-    return np.column_stack([offsets, rows]).astype(np.float32), 1 + len(lines), len(low)
+    offsets[0], offsets[-n_periodic:] = 1.0, rng.random(n_periodic)
+    projections = np.column_stack([offsets, rows]).astype(np.float32)
+    return Basis(projections, 1 + len(linear), len(polynomial), len(rows) - n_periodic)
 
 
-def fit(problem: Problem, sample: Sample) -> ValueFunction:
-    """The value function of the policy for which ``sample`` is restated."""
-    sample = sample.recent(_FIT_ROWS)
-    steps, gamma = sample.steps, problem.gamma
-    inputs = steps.features[steps.thinned(4_096), : problem.n_inputs].astype(float)
+def fit(problem: Problem, sample: Sample, tuning: Tuning) -> ValueFunction:
+    """Solve (Σ zₜ(φₜ − γφₜ₊₁)ᵀ + ridge)·weights = Σ zₜrₜ, for the terms φ and their eligibility traces z."""
+    sample, gamma, times = sample.recent(tuning), problem.gamma, np.arange(problem.horizon)
+    episodes, basis = sample.episodes, _basis(problem.n_inputs)
+    inputs = episodes.features[episodes.thinned(tuning.scaling_steps), : problem.n_inputs].astype(float)
     centre, spread = inputs.mean(axis=0), inputs.std(axis=0)
     scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-6 * np.abs(centre) + 1e-30)
-    times = np.arange(problem.horizon)
     clock = np.maximum(min(gamma, 1 - 1 / problem.horizon) ** times[::-1], 1e-4).astype(np.float32)
+    function = ValueFunction(centre, scale, clock, np.zeros(len(basis.projections), np.float32))
     # Late steps matter less, but early ones bootstrap from them: hence the root of the discount.
-    weights = sample.state_weights * np.maximum(gamma ** (times / 2), 1e-6)[steps.times]
-    directions, n_lines, n_low = _directions(len(centre))
-    ridge = np.full(len(directions), _WAVE_RIDGE)
-    ridge[: n_low + min(n_low, _MAX_TIMED) + 2], ridge[0] = _RIDGE, 1e-6
+    weights = sample.state_weights * np.maximum(gamma ** (times / 2), 1e-6)[episodes.times]
+    ridge = np.full(len(basis.projections), tuning.periodic_ridge)
+    ridge[: basis.first_periodic], ridge[0] = tuning.ridge, 1e-6
     matrix, target = np.diag(ridge + 1e-6 * weights.sum()), np.zeros(len(ridge))
-    for _, rows in steps.split(len(weights) // _ROWS_AT_ONCE + 1):
-        basis = _basis(
-            steps.features[rows], steps.times[rows], centre, scale, clock, directions, n_lines, n_low
+    for _, rows in episodes.split(len(weights) // _BLOCK + 1):
+        terms, ratios = (
+            _terms(function, basis, episodes.features[rows], episodes.times[rows]),
+            sample.action_weights[rows],
         )
-        traces = _traces(basis, steps.times[rows], weights[rows], sample.action_weights[rows], gamma, _TRACE)
-        matrix += traces @ basis.T
-        target += traces @ steps.rewards[rows].astype(np.float32)
-    return ValueFunction(centre, scale, clock, np.linalg.solve(matrix, target).astype(np.float32))
+        traces = _traces(terms, episodes.times[rows], weights[rows], ratios, gamma, tuning.lstd_lambda)
+        matrix += traces @ terms.T
+        target += traces @ episodes.rewards[rows].astype(np.float32)
+    return function._replace(weights=np.linalg.solve(matrix, target).astype(np.float32))
 
 
 @kernel()
-def _values(
-    features: np.ndarray,
-    times: np.ndarray,
-    centre: np.ndarray,
-    scale: np.ndarray,
-    clock: np.ndarray,
-    weights: np.ndarray,
-    directions: np.ndarray,
-    n_lines: int,
-    n_low: int,
-) -> np.ndarray:
-    values = np.zeros(len(times))
-    for first in range(0, len(times), _ROWS_AT_ONCE):
-        end = first + _ROWS_AT_ONCE
-        terms = _basis(
-            features[first:end], times[first:end], centre, scale, clock, directions, n_lines, n_low
-        )
-        part = values[first:end]
+def _values(function: ValueFunction, basis: Basis, features: np.ndarray, times: np.ndarray) -> np.ndarray:
+    values, weights = np.zeros(len(times)), function.weights
+    for first in range(0, len(times), _BLOCK):
+        end = first + _BLOCK
+        terms, part = _terms(function, basis, features[first:end], times[first:end]), values[first:end]
         for term in range(len(terms)):
             for row in range(len(part)):
                 part[row] += weights[term] * terms[term, row]
@@ -109,35 +99,27 @@ def _values(
 
 
 @kernel()
-def _basis(
-    features: np.ndarray,
-    times: np.ndarray,
-    centre: np.ndarray,
-    scale: np.ndarray,
-    clock: np.ndarray,
-    directions: np.ndarray,
-    n_lines: int,
-    n_low: int,
-) -> np.ndarray:
-    """(terms, steps), in float32 for speed: 1 and lines, squares, terms in time, waves."""
-    steps, timed = len(times), n_low + min(n_low, _MAX_TIMED)
+def _terms(function: ValueFunction, basis: Basis, features: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """(terms, steps), in float32 for speed."""
+    steps, centre, scale, clock = len(times), function.centre, function.scale, function.clock
+    projections, first_quadratic, first_timed, first_periodic = basis
     inputs, ticks = np.empty((1 + len(centre), steps), np.float32), np.empty(steps, np.float32)
     for row in range(steps):
         inputs[0, row], ticks[row] = 1.0, clock[times[row]]
         for i in range(len(centre)):
             inputs[1 + i, row] = min(max((features[row, i] - centre[i]) * scale[i], -8.0), 8.0)
-    terms = np.dot(directions, inputs)
-    for term in range(n_lines, n_low):
+    terms = np.dot(projections, inputs)
+    for term in range(first_quadratic, first_timed):
         for row in range(steps):
             terms[term, row] *= terms[term, row]
-    for term in range(timed - n_low):
+    for term in range(first_periodic - 2 - first_timed):
         for row in range(steps):
-            terms[n_low + term, row] = terms[term, row] * ticks[row]
+            terms[first_timed + term, row] = terms[term, row] * ticks[row]
     for row in range(steps):
-        terms[timed, row], terms[timed + 1, row] = ticks[row] ** 2, ticks[row] ** 8
-    for term in range(timed + 2, len(terms)):
+        terms[first_periodic - 2, row], terms[first_periodic - 1, row] = ticks[row] ** 2, ticks[row] ** 8
+    for term in range(first_periodic, len(terms)):
         for row in range(steps):
-            # Two parabolas make a wave that is close to a sine, and that vectorises.
+            # Two parabolas come close to a sine, and they vectorise.
             phase = terms[term, row] - np.rint(terms[term, row])
             terms[term, row] = phase * (np.float32(8) - np.float32(16) * abs(phase))
     return terms
@@ -145,21 +127,21 @@ def _basis(
 
 @kernel(fastmath=True)
 def _traces(
-    basis: np.ndarray, times: np.ndarray, weights: np.ndarray, ratios: np.ndarray, gamma: float, trace: float
+    terms: np.ndarray, times: np.ndarray, weights: np.ndarray, ratios: np.ndarray, gamma: float, decay: float
 ) -> np.ndarray:
-    """The eligibility traces. ``basis`` becomes its own temporal differences."""
+    """The eligibility traces zₜ = ρₜ(γλzₜ₋₁ + weightₜφₜ), for λ = ``decay``. ``terms`` becomes φₜ − γφₜ₊₁."""
     steps = len(times)
     carried, entering, ahead = np.zeros((3, steps), np.float32)
     for row in range(steps):
         entering[row] = weights[row] * ratios[row]
         if times[row]:
-            carried[row], ahead[row - 1] = gamma * trace * ratios[row], gamma
-    traces = np.empty_like(basis)
-    for term in range(len(basis)):
+            carried[row], ahead[row - 1] = gamma * decay * ratios[row], gamma
+    traces = np.empty_like(terms)
+    for term in range(len(terms)):
         total = np.float32(0)
         for row in range(steps):
-            total = carried[row] * total + entering[row] * basis[term, row]
+            total = carried[row] * total + entering[row] * terms[term, row]
             traces[term, row] = total
         for row in range(steps - 1):
-            basis[term, row] -= ahead[row] * basis[term, row + 1]
+            terms[term, row] -= ahead[row] * terms[term, row + 1]
     return traces

@@ -38,8 +38,14 @@ ABLATIONS = {
     "risky-rehearsal": ({"rehearsal_risk_share": 0.0}, "lqg1d", 96),
     "noise-baseline": ({"noise_baseline": False}, "lqg1d-std", 32),
     "uneven-gain": ({"uneven_gain": False}, "lqg1d-std", 32),
+    "selection-noise": ({"selection_noise": 0.0}, "lqg1d-std", 32),
+    "overshoot": ({"overshoots": (1.0,)}, "plants", 16),
     "loss-bound": ({"loss_bounds": (1.4,)}, "plants-natural", 24),
     "trust-region": ({"trust_region": (3.0, 3.0)}, "lake-returns", 16),
+    "significance": ({"significance": 0.0}, "lake-returns", 16),
+    "confidence": ({"model_error": 1e9}, "lake-returns", 16),
+    "early-steps": ({"min_discount": 0.0}, "pendulum", 4),
+    "banking": ({"banking": False}, "pendulum", 4),
 }
 
 

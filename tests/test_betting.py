@@ -90,9 +90,11 @@ def test_return_range_makes_a_sparse_reward_learnable():
 
 
 def test_a_slope_too_faint_for_one_pool_is_found_over_several(monkeypatch):
-    monkeypatch.setattr(Proposer, "tuning", Tuning(pool_steps=400))
-    model = lqg(policy_kwargs={"theta": [[-0.53, 0.0]]}).learn()
-    assert returns_along(model)[-1] > START + 0.99 * (BEST - START)
+    def last_return(banking):
+        monkeypatch.setattr(Proposer, "tuning", Tuning(pool_steps=400, banking=banking))
+        return returns_along(lqg(policy_kwargs={"theta": [[-0.53, 0.0]]}).learn())[-1]
+
+    assert last_return(banking=True) > START + 0.99 * (BEST - START) > last_return(banking=False)
 
 
 class Shifted(gym.ObservationWrapper):

@@ -138,6 +138,7 @@ class Delayed(gym.Env):
         return 1, float(is_over and self.actions[0]), is_over, False, {}
 
 
+@pytest.mark.filterwarnings("ignore:.*too few for an update")
 def test_the_choice_of_lambda_finds_a_slope_that_the_value_function_hides(monkeypatch):
     def chance_of_prize():
         model = SafeAdaptivePG(Delayed(), update="natural", horizon=4, return_range=(0, 1), seed=0)

@@ -1,5 +1,6 @@
 """Which way to step: along one coordinate, the natural gradient, or the plain one."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from safepg_gym.core.distributions import Parameters
 from safepg_gym.propose.fisher import Fisher, inverse_roots
 from safepg_gym.propose.gradient import Gradient
+from safepg_gym.propose.relaxation import best_overshoot
 from safepg_gym.propose.tuning import Tuning
 
 
@@ -17,6 +19,7 @@ class Direction(NamedTuple):
     noise_share: float  # the share of the squared gradient along it that is noise
     lambda_index: int  # of the GAE λ behind it
     coordinate: int | None = None
+    overshoot: float = 1.0  # the factor by which it pays to go past the best point on the line
 
     def divided(self, norm: float) -> "Direction":
         return self._replace(vector=self.vector / norm, slope=self.slope / norm, error=self.error / norm)
@@ -33,9 +36,14 @@ def steepest(
         scales = np.ones_like(units)
         scales[: current.theta.size] = np.repeat(current.units**-2.0, current.theta.shape[1])
         return _scaled(gradient, chosen, scales)
-    squared_slopes = (gradient.means[chosen] ** 2 - gradient.variances(chosen)) * units**2
+    # The largest of many estimates is likely to be one that noise has helped.
+    inflation = 1 + tuning.selection_noise * math.log(len(units))
+    squared_slopes = (gradient.means[chosen] ** 2 - inflation * gradient.variances(chosen)) * units**2
     index = int(squared_slopes.argmax())
-    return _scaled(gradient, chosen, np.arange(len(units)) == index)._replace(coordinate=index)
+    slopes = (gradient.means[chosen] * units)[: current.theta.size].reshape(current.theta.shape)
+    overshoot = best_overshoot(fisher, slopes, tuning) if index < slopes.size else 1.0
+    direction = _scaled(gradient, chosen, np.arange(len(units)) == index, inflation)
+    return direction._replace(coordinate=index, overshoot=overshoot)
 
 
 def _with_log_std(information: np.ndarray, gradient: Gradient) -> np.ndarray:
@@ -43,10 +51,13 @@ def _with_log_std(information: np.ndarray, gradient: Gradient) -> np.ndarray:
     return np.append(information, np.full(gradient.means.shape[1] - information.size, 2.0))
 
 
-def _scaled(gradient: Gradient, lambda_index: int, scales: np.ndarray) -> Direction:
-    """The gradient times ``scales``, weight by weight."""
+def _scaled(gradient: Gradient, lambda_index: int, scales: np.ndarray, inflation: float = 1.0) -> Direction:
+    """The gradient times ``scales``, weight by weight. ``inflation`` is a factor on its noise."""
     vector = scales * gradient.means[lambda_index]
-    slope, noise = gradient.means[lambda_index] @ vector, gradient.variances(lambda_index) @ scales
+    slope, noise = (
+        gradient.means[lambda_index] @ vector,
+        inflation * gradient.variances(lambda_index) @ scales,
+    )
     error = float(np.linalg.norm(gradient.errors[:, lambda_index] @ vector))
     return Direction(vector, slope - noise, error, noise / slope if slope else 1.0, lambda_index)
 

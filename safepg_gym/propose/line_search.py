@@ -62,8 +62,8 @@ class LineSearch:
         self._rehearsal, self._rehearsed_move = rehearsal, self._move.at(rehearsal.rows)
         self._bound_index = max(len(tuning.loss_bounds) // 2 - 1, 0)
 
-    def run(self, longest: float) -> list[Forecast]:
-        """Search for the length with most merit. Returns each step tried that should pass its test."""
+    def best(self, longest: float) -> Forecast | None:
+        """None if no step is forecast to pass its test."""
         forecasts = []
 
         def loss(log_length: float) -> float:
@@ -75,7 +75,20 @@ class LineSearch:
 
         bounds = np.log([self._tuning.min_length, longest])
         minimize_scalar(loss, bounds=bounds, options={"xatol": self._tuning.length_tolerance})
-        return forecasts
+        best = max(forecasts, key=lambda forecast: forecast.merit, default=None)
+        return best and self._overshot(best)
+
+    def _overshot(self, best: Forecast) -> Forecast:
+        """A longer step, if the direction calls for one and its test would not be much slower."""
+        overshoot = self._direction.overshoot
+        for factor in (overshoot, (1 + overshoot) / 2) if overshoot > 1 else ():
+            longer, on_parabola = (
+                self._forecast(factor * best.length),
+                factor * (2 - factor) * best.growth.max(),
+            )
+            if longer and longer.growth.max() > self._tuning.overshoot_growth * on_parabola:
+                return longer._replace(merit=best.merit)
+        return best
 
     @np.errstate(all="ignore")  # a step that overflows comes out with no merit
     def _forecast(self, length: float) -> Forecast | None:

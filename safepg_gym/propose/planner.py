@@ -8,7 +8,7 @@ from safepg_gym.core.distributions import Parameters
 from safepg_gym.core.episodes import Episodes
 from safepg_gym.core.problem import Problem
 from safepg_gym.propose import value
-from safepg_gym.propose.directions import steepest
+from safepg_gym.propose.directions import Direction, steepest
 from safepg_gym.propose.fisher import Fisher
 from safepg_gym.propose.gradient import Gradient, GradientSums, Scored, gradient_sums, score
 from safepg_gym.propose.line_search import Forecast, LineSearch
@@ -83,17 +83,17 @@ class Planner(Proposer):
 
     def _best_step(self, current: Parameters, scored: Scored, gradient: Gradient) -> Forecast | None:
         """Search along the steepest direction of each metric, if its slope is clearly positive."""
-        tuning, directions = self.tuning, {}
+        tuning, directions = self.tuning, dict[bytes, Direction]()
         for risk_share in tuning.fisher_risk_shares:
             fisher = Fisher.of(scored, risk_share, tuning)
             direction = steepest(self.problem.update, current, gradient, fisher, tuning)
             if direction.slope > tuning.significance * direction.error:
-                directions[direction.vector.tobytes()] = direction  # the metrics often agree on a coordinate
+                directions.setdefault(direction.vector.tobytes(), direction)  # the metrics may agree
         if not directions:
             return None
         rehearsal = Rehearsal(self.ranges, scored, self.tolerance, tuning)
         searches = (LineSearch(current, scored, each, rehearsal, tuning) for each in directions.values())
-        forecasts = [forecast for search in searches for forecast in search.run(self._longest_step)]
+        forecasts = filter(None, (search.best(self._longest_step) for search in searches))
         return max(forecasts, key=lambda forecast: forecast.merit, default=None)
 
     def _request(self, wanted: float, sums: GradientSums) -> int:

@@ -44,6 +44,7 @@ class Tuning:
     fisher_risk_shares: tuple[float, ...] = (0.0, 0.9)  # a metric for each: the share of them sampled by risk
     dampings: tuple[float, ...] = tuple(10 ** (power / 2) for power in range(-8, 3))  # of a natural gradient
     lambda_damping: float = 0.01  # the damping under which λ is chosen
+    selection_noise: float = 1.0  # the best of n coordinates has 1 + this·ln n times the usual noise
     # Features are float32, and their rounding must not be scaled up until it looks like a slope.
     min_spread: float = 1e-4  # of a feature, as a share of its mean
     min_eigenvalue: float = 1e-6  # of the features' correlations
@@ -59,6 +60,13 @@ class Tuning:
     caution: float = 0.25  # standard errors taken off a forecast gain, as the search favours lucky ones
     max_ratio: float = 20.0  # the cap on an importance ratio in the forecast gain
     state_shift: bool = True  # let the forecast gain allow for the states that the candidate would visit
+
+    # Going past the top in a coordinate step
+    overshoots: tuple[float, ...] = (1.0, 1.15, 1.3, 1.45, 1.6, 1.7)  # the factors to choose from
+    overshoot_targets: tuple[float, ...] = (0.5, 0.7, 0.8, 0.9)  # the shares of the gain to reach cheaply
+    overshoot_steps: int = 200  # the most that are simulated
+    overshoot_ridge: float = 0.005  # on the features' correlations
+    overshoot_growth: float = 0.6  # the share of its growth on a parabola that the longer step must keep
 
     # The rehearsal
     rehearsal_steps: int = 2**14

@@ -45,7 +45,7 @@ ABLATIONS = {
     "age-decay": ({"age_decay": 1.0}, "cartpole", 48),
     "overshoot": ({"overshoots": (1.0,)}, "plants", 24),
     "early-steps": ({"min_discount": 0.0}, "lqg1d", 32),
-    "confidence": ({"model_error": 1000000000.0}, "plants-natural", 24),
+    "confidence": ({"model_error": 1000000000.0}, "lqg1d", 32),
 }
 
 

@@ -14,7 +14,11 @@ from safepg_gym.certify.gate import GAIN
 from safepg_gym.certify.ranges import Ranges
 from safepg_gym.certify.samples import excess, gain_samples, reweighted
 from safepg_gym.core.distributions import Categorical, Gaussian, Move, Parameters, Product, scale_hedge
-from safepg_gym.core.episodes import Episodes, flatten
+from safepg_gym.core.episodes import Chunk, Episodes, flatten
+from safepg_gym.core.network import Network
+from safepg_gym.core.problem import Problem
+from safepg_gym.meta.betting import summarize
+from safepg_gym.propose.protocol import Proposal
 from safepg_gym.rollouts.compiled import simulate
 
 FALSE_ALARM = 1e-5  # of each comparison with a sampled mean
@@ -32,7 +36,7 @@ def samples_of(ranges, current, candidate, steps, value, bound_in_spans, distrib
     distribution = distribution or (Categorical() if current.std is None else Gaussian())
     bound = bound_in_spans * ranges.span
     ratios = distribution.ratios(distribution.move(current, candidate, steps), steps.choices)
-    intervals = ranges.intervals(steps)
+    intervals = ranges.intervals(steps, value(steps))
     with np.errstate(invalid="ignore"):  # an infinite value meets a discount of 0
         forecasts = intervals.earned + ranges.discounts[steps.times] * value(steps)
         samples = reweighted(ranges, steps, ratios, bound, value(steps)).samples[GAIN][:, 0]
@@ -248,7 +252,7 @@ def test_gaussian_ratios_are_those_of_the_densities_and_the_ceiling_is_reached(s
     drawn = steps.features @ current.theta.T + current.std * choices
     old, new, shifted = (
         stats.norm(steps.features @ theta.T, std).pdf(drawn).prod(axis=1)
-        for theta, std in (current, candidate, (candidate.theta, current.std))
+        for theta, std in (current[:2], candidate[:2], (candidate.theta, current.std))
     )
     assert ratios.ratio == pytest.approx(new / old)
     assert ratios.shift_ratio == pytest.approx(shifted / old)
@@ -274,6 +278,72 @@ def test_intervals_are_nested_and_close_on_the_return(seed, gamma, slack):
     assert (np.diff(highs)[goes_on] <= 0).all()
     assert (highs - lows).max() <= ranges.span <= 3 * np.sum(gamma ** np.arange(4)) + 1e-12
     assert closing == pytest.approx(returns)
+
+
+def nested_by_hand(ranges, rewards, values):
+    """The windowed return, straight from its definition."""
+    low, high, earned = -np.inf, np.inf, 0.0
+    for t, (reward, value) in enumerate(zip(rewards, values, strict=True)):
+        ends = earned + ranges.gamma**t * (value + np.array([-ranges.window[0], ranges.window[1]]))
+        if ranges.rewards:
+            ends = ends.clip(*earned + np.multiply(ranges.rewards, ranges.discounts[t:].sum()))
+        low, high = ends.clip(low, high)
+        earned += ranges.gamma**t * reward
+    return np.clip(earned, low, high)
+
+
+@given(
+    seed=st.integers(0, 10**6),
+    gamma=st.sampled_from([0.5, 1.0]),
+    window=st.tuples(st.floats(0.01, 5), st.floats(0.01, 5)),
+    rewards=st.sampled_from([None, (-2.0, 1.0)]),
+    bound_in_spans=st.sampled_from([1.0, 1.5]),
+    value=st.sampled_from(["zero", "fair", "wild"]),
+)
+def test_mean_is_exact_for_the_return_within_a_window(seed, gamma, window, rewards, bound_in_spans, value):
+    rng, function = np.random.default_rng(seed), VALUE_FUNCTIONS[value]
+    steps, ranges = every_episode(rng, 4, 3, False), Ranges(gamma, 4, rewards, None, window)
+    current = Parameters(rng.normal(size=(3, 2)), None)
+    candidate = current.moved(rng.normal(size=(3, 2)), 0.0)
+    parts = (np.split(each, steps.starts[1:]) for each in (steps.rewards, function(steps)))
+    windowed = [nested_by_hand(ranges, *each) for each in zip(*parts, strict=True)]
+    old, new = (chances_of(steps, steps.features @ each.theta.T) for each in (current, candidate))
+    samples = samples_of(ranges, current, candidate, steps, function, bound_in_spans)
+    assert old @ samples == pytest.approx((new - old) @ windowed, abs=1e-8)
+
+
+def chances_of(steps, logits):
+    return np.multiply.reduceat(np.sum(special.softmax(logits, axis=1) * steps.choices, axis=1), steps.starts)
+
+
+@given(
+    seed=st.integers(0, 10**6),
+    step=st.sampled_from([0.0, 0.1, 1.0]),
+    bound_in_spans=st.sampled_from([1.0, 2.0]),
+)
+def test_mean_is_exact_when_every_layer_of_a_network_moves(seed, step, bound_in_spans):
+    rng, shapes = np.random.default_rng(seed), [(4, 2), (4, 1), (3, 4), (3, 1)]
+    steps, ranges = every_episode(rng, 3, 3, False), Ranges(0.9, 3, (-2.0, 1.0), None)
+    current = Parameters(rng.normal(size=(3, 6)), None, tuple(map(rng.standard_normal, shapes)))
+    hidden = tuple(each + step * rng.normal(size=each.shape) for each in current.hidden)
+    candidate = Parameters(current.theta + step * rng.normal(size=(3, 6)), None, hidden)
+
+    def features(policy):
+        a, b, c, d = policy.hidden
+        return np.c_[
+            steps.features, np.tanh(c @ np.tanh(a @ steps.features.T + b) + d).T, np.ones(len(steps.times))
+        ]
+
+    old, new = (chances_of(steps, features(each) @ each.theta.T) for each in (current, candidate))
+    problem = Problem(0.9, 3, 0.05, (-2, 1), None, network=Network(2, np.tanh), distribution=Categorical())
+    proposal = Proposal(candidate, value=VALUE_FUNCTIONS["fair"], loss_bound=bound_in_spans * ranges.span)
+    padded = np.zeros((3, 10, len(steps.lengths)))
+    columns = np.repeat(np.arange(len(steps.lengths)), steps.lengths)
+    padded[steps.times, :, columns] = np.c_[features(current), steps.choices, steps.rewards]
+    chunk = Chunk(padded[:, :6], padded[:, 6:9], padded[:, 9], steps.lengths)
+    samples = summarize(problem, ranges, current, proposal, chunk).evidence.samples[GAIN][:, 0]
+    returns = steps.episode_sums(0.9**steps.times * steps.rewards)
+    assert old @ samples == pytest.approx((new - old) @ returns, abs=1e-9)
 
 
 def test_a_bound_below_the_span_is_refused():

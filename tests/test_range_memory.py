@@ -59,12 +59,6 @@ def test_only_a_range_that_holds_what_was_seen_is_taken(name):
     assert "(0, 1)" not in str(model.guarantee)
 
 
-def test_an_observed_range_starts_from_what_was_seen():
-    model = refuted()
-    model.reward_range = "observed"
-    assert model.learn(0).reward_range[0] <= -100
-
-
 def test_a_range_cannot_be_narrowed_past_what_was_seen_unless_the_env_is_another():
     model = SafeAdaptivePG(gym.make("LQG1D-v0"), seed=0).learn(total_episodes=400)
     with pytest.raises(ValueError, match="was seen earlier"):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
+from gymnasium.spaces import Box
 from stable_baselines3.common import utils
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
@@ -30,7 +31,7 @@ from safepg_gym.policies.modules import POLICIES, POLICY_KEYWORDS, LinearPolicy,
 # Independent streams of the model's seed.
 _POLICY_STREAM, _EPISODE_STREAM = 1, 2
 # A file without these attributes would not open, or would replay its episodes.
-_ESSENTIAL = {"policy_class", "policy_kwargs", "_default_bias", "observation_space", "action_space"}
+_ESSENTIAL = {"policy_class", "policy_kwargs", "_policy_defaults", "observation_space", "action_space"}
 _ESSENTIAL |= {"_entropy", "_calls"}
 
 
@@ -60,16 +61,16 @@ class SafeAdaptivePG(BaseAlgorithm):
     :param meta_optimizer: ``"betting"``, ``"chebyshev"``, ``"hoeffding"``, ``"bernstein"``, ``"exact"``,
         ``"fixed"``, or a subclass of ``MetaOptimizer``.
     :param meta_optimizer_kwargs: Its options, such as ``tolerance`` and ``max_batch_size``.
-    :param update: ``"coordinate"``, ``"natural"`` or ``"gradient"``. By default coordinate ascent, but
-        natural for hidden units under ``"betting"``.
+    :param update: ``"coordinate"``, ``"natural"`` or ``"gradient"``. By default natural steps under
+        ``"betting"`` if there are more than four weights, and otherwise coordinate ascent.
     :param gamma: The discount. By default the env's ``gamma`` attribute, else 0.99.
     :param horizon: The most steps in an episode. By default the env's time limit.
     :param reward_range: ``(low, high)`` of one reward, or ``"observed"``. By default the env's.
-    :param return_range: ``(low, high)`` of the discounted return; either range is enough.
+    :param return_range: ``(low, high)`` of the discounted return, likewise; either range is enough.
     :param policy_kwargs: ``std``, ``learn_std``, ``bias``, ``theta``, ``features``, ``net_arch`` and others.
     :param n_jobs: Workers, as in joblib; threads for the compiled simulator.
     :param assume_independent: Skip the replays that check for independent episodes, as a real plant must.
-    :param device: Accepted for SB3's sake. The policy runs on the CPU.
+    :param device: Where PyTorch finds a network's steps. The policy itself runs on the CPU.
     """
 
     policy_aliases = POLICIES
@@ -98,7 +99,7 @@ class SafeAdaptivePG(BaseAlgorithm):
         gamma: float | None = None,
         horizon: int | None = None,
         reward_range: tuple[float, float] | str | None = None,
-        return_range: tuple[float, float] | None = None,
+        return_range: tuple[float, float] | str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
         n_jobs: int | None = None,
         assume_independent: bool = False,
@@ -126,6 +127,7 @@ class SafeAdaptivePG(BaseAlgorithm):
         super().__init__(
             MlpPolicy if network else policy_class(policy), None, 0.0, policy_kwargs, device="cpu"
         )
+        self._training_device = utils.get_device(device)
         self._set_logging(stats_window_size, tensorboard_log, verbose)
         self.num_episodes = self._iteration = 0
         self.stop_reason: str | None = None
@@ -138,7 +140,8 @@ class SafeAdaptivePG(BaseAlgorithm):
                 self.policy_kwargs = extractors.as_features(
                     network, *spaces, policy_kwargs, self._policy_seed()
                 )
-            self._default_bias = settings.default_bias
+            is_started = "controller" in policy_kwargs or issubclass(self.policy_class, MlpPolicy)
+            self._policy_defaults = settings.policy_defaults(is_started and isinstance(spaces[1], Box))
             view = EnvView(env)
             _, task = checks.together(self._setup_model, lambda: task_of(view, settings))
             self._run = Run(self.policy, settings, task, view)
@@ -146,7 +149,7 @@ class SafeAdaptivePG(BaseAlgorithm):
 
     @classmethod
     def from_model(cls, model: BaseAlgorithm, env: Any, **kwargs: Any) -> Self:
-        """Start as exactly a trained PPO, A2C or TRPO policy, and go on training its last layer."""
+        """Start as exactly a trained PPO, A2C or TRPO policy, and go on training it."""
         env = as_vec_env(env)
         if kwargs.get("meta_optimizer", "betting") == "betting":
             kwargs.setdefault("update", "natural")
@@ -325,7 +328,7 @@ class SafeAdaptivePG(BaseAlgorithm):
         data, run, weights = storage.read(path, replacements, print_system_info)
         drop_foreign(kwargs, {} if "_network_kwargs" in data else policy_kwargs)
         storage.require_as_saved(policy_kwargs, data.get("_network_kwargs", data["policy_kwargs"]))
-        model = cls(data["policy_class"], _init_setup_model=False)
+        model = cls(data["policy_class"], device=device, _init_setup_model=False)
         vars(model).update(data)
         model._setup_model()
         model._run = Run.from_state(model.policy, run)
@@ -347,9 +350,10 @@ class SafeAdaptivePG(BaseAlgorithm):
 
     def _setup_model(self) -> None:
         checks.keywords("policy_kwargs", self.policy_kwargs, POLICY_KEYWORDS)
-        options: dict[str, Any] = {"bias": self._default_bias} | self.policy_kwargs
+        options: dict[str, Any] = self._policy_defaults | self.policy_kwargs
         kind = policy_class(self.policy_class)
         self.policy = kind(self.observation_space, self.action_space, self._policy_seed(), **options)
+        self.policy.training_device = self._training_device
 
     def _stream(self, purpose: int) -> np.random.SeedSequence:
         return np.random.SeedSequence(self._entropy, spawn_key=(purpose, self._calls))
@@ -390,4 +394,4 @@ class SafeAdaptivePG(BaseAlgorithm):
             )
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_run"]
+        return [*super()._excluded_save_params(), "_run", "_training_device"]

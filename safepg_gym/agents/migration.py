@@ -54,6 +54,9 @@ def own_objects(data: bytes, skipped: dict[str, Any]) -> dict[str, Any]:
 def upgrade(data: dict[str, Any], run: dict[str, Any], weights: dict[str, Any]) -> dict[str, Any]:
     """The run's state in format 2. The weights gain what is known of their inputs."""
     settings, problem, learner = run["settings"], Problem(**run["problem"]), run["learner"]
+    data["_policy_defaults"] = {"bias": data.pop("_default_bias")}  # so its network and its std stay frozen
+    if data["policy_class"].default_net_arch == (64, 64) and data["policy_kwargs"].get("net_arch") is None:
+        data["policy_kwargs"]["net_arch"] = [64]
     seen = run["watch"]["last"]
     was_normalized = "normalizer" in seen
     weights["policy"]._metadata[""]["inputs"] = {
@@ -66,7 +69,9 @@ def upgrade(data: dict[str, Any], run: dict[str, Any], weights: dict[str, Any]) 
     )
     comparable = ("plant", "hidden") if was_normalized else ("made", "plant", "hidden")
     state = learner["meta"]
-    if isinstance(meta, Betting):
+    if is_betting := isinstance(meta, Betting):
+        if problem.range_is_observed:  # a window takes its place
+            problem = replace(problem, reward_range=None)
         state = _betting(state, settings["meta_optimizer_kwargs"].get("tolerance", 0), was_normalized)
     elif isinstance(meta, BatchMethod):
         state = _batch_method(state)
@@ -85,8 +90,10 @@ def upgrade(data: dict[str, Any], run: dict[str, Any], weights: dict[str, Any]) 
             + events(learner["history"], learner["abandoned"]),
             "watch": {"identity": {name: seen[name] for name in comparable if name in seen}},
             "parameters": {"theta": np.array(theta), "std": None if std is None else np.array(std)},
-            # Evidence on normalised rewards is of no use for the env's own.
-            "is_gathering": learner["is_gathering"] or was_normalized,
+            # Evidence on normalised rewards is of no use for the env's own, nor is any without a window.
+            "is_gathering": learner["is_gathering"]
+            or was_normalized
+            or (problem.range_is_observed and is_betting),
         },
     }
 

@@ -15,6 +15,7 @@ from safepg_gym.meta.protocol import Parameters, Problem
 from safepg_gym.propose import value
 from safepg_gym.propose.planner import Planner
 from safepg_gym.propose.protocol import Plan, Proposal
+from safepg_gym.propose.window import windowed
 
 _CLAIMED_GROWTH = 0.02
 _LEAST_T_SAMPLES = 50
@@ -33,14 +34,20 @@ class Saboteur(Planner):
         self._turns += 1
         if not len(self.pool):
             return super().plan(current, threshold, max_episodes)
-        sample = self.pool.sample(self.problem.distribution, current)
+        sample = self.pool.sample(self.problem, current)
         if self._turns % 2 and (honest := super().plan(current, threshold, max_episodes)).proposal:
             return honest
         # A low bound gives wealth a lucky run, and a high one lets the hedge hide the risk.
         # The last action tosses the coin.
-        loss_bound = (1.3 if sample.episodes.choices[-1, 0] > 0 else 3.0) * self.ranges.span
-        hints = value.fit(self.problem, sample, self.tuning), loss_bound, _CLAIMED_GROWTH * STAKES
-        return Plan(Proposal(stepped(current, self._bad_step), None, *hints), threshold / _CLAIMED_GROWTH)
+        function, ranges = value.fit(self.problem, sample, self.tuning), self.ranges
+        if self.problem.range_is_observed:
+            ranges = windowed(
+                ranges, sample.episodes, function(sample.episodes), self.worst_reward, self.tuning
+            )
+        loss_bound = (1.3 if sample.episodes.choices[-1, 0] > 0 else 3.0) * ranges.span
+        hints = function, loss_bound, _CLAIMED_GROWTH * STAKES
+        proposal = Proposal(stepped(current, self._bad_step), None, *hints, window=ranges.window)
+        return Plan(proposal, threshold / _CLAIMED_GROWTH)
 
 
 def stepped(current: Parameters, step: np.ndarray) -> Parameters:

@@ -17,6 +17,7 @@ class Evidence(NamedTuple):
 
     extremes: Extremes
     samples: dict[str, np.ndarray]  # for each claim, (samples, bettors), in the order in which they began
+    clipped: np.ndarray = np.zeros(0)  # (episodes,), the part of each return that a window left out
 
 
 class Gate(Generic[Candidate]):

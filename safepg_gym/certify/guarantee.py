@@ -4,6 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 OBSERVED_RANGE = "the reward range was taken from the data, which may have missed rare rewards"
+OBSERVED_WINDOW = (
+    "surprises count only up to the size of those seen before, so an unseen disaster is not allowed for"
+)
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,7 @@ class Ranges:
     horizon: int
     rewards: Range | None
     returns: Range | None  # discounted
+    window: Range | None = None  # a and b: how far below and above its running forecast a return counts
 
     @classmethod
     def of(cls, problem: Problem) -> "Ranges":
@@ -76,8 +77,8 @@ class Ranges:
 
     @property
     def span(self) -> float:
-        """U₀ = H₀ − L₀."""
-        return self.bounds[1] - self.bounds[0]
+        """The most that U₀ = H₀ − L₀ can be."""
+        return min(self.bounds[1] - self.bounds[0], sum(self.window or [np.inf]))
 
     def violation(self, seen: Extremes) -> Violation | None:
         for what, values, bounds in zip(
@@ -92,13 +93,17 @@ class Ranges:
                     return Violation(what, float(values[1]), bounds)
         return None
 
-    def intervals(self, episodes: Episodes) -> Intervals:
+    def intervals(self, episodes: Episodes, values: np.ndarray | None = None) -> Intervals:
         """Lₜ is what was earned plus the least still to come, clipped into the last interval; Hₜ likewise.
 
-        Part 1 of docs/guarantee.md. Within the ranges, u is the return itself.
+        Part 1 of docs/guarantee.md. Within the ranges, and with no window, u is the return itself.
+        A window is about ``values``, (steps,), which forecast the return from each step on.
         """
-        discounted = self.discounts[episodes.times] * episodes.rewards
-        return Intervals(*_nested(discounted, episodes.lengths, self._to_come, *self.bounds))
+        discounts, to_come = self.discounts[episodes.times], self._to_come.take(episodes.times, axis=0)
+        if self.window and values is not None:
+            about = np.add.outer(np.nan_to_num(values, posinf=0, neginf=0), [-self.window[0], self.window[1]])
+            to_come = np.clip(discounts[:, None] * about, to_come[:, :1], to_come[:, 1:])
+        return Intervals(*_nested(discounts * episodes.rewards, episodes.lengths, to_come, *self.bounds))
 
     @cached_property
     def _to_come(self) -> np.ndarray:
@@ -117,8 +122,8 @@ def _nested(
     returns, row = np.empty(len(lengths)), 0
     for episode in range(len(lengths)):
         total, low, high = 0.0, first_low, first_high
-        for t in range(lengths[episode]):
-            least, most = total + to_come[t, 0], total + to_come[t, 1]
+        for _ in range(lengths[episode]):
+            least, most = total + to_come[row, 0], total + to_come[row, 1]
             low, high = min(max(least, low), high), min(max(most, low), high)
             lows[row], highs[row], earned[row] = low, high, total
             total += discounted[row]

@@ -19,14 +19,16 @@ def reweighted(
     ranges: Ranges, episodes: Episodes, ratios: Ratios, loss_bound: float, values: np.ndarray | None = None
 ) -> Evidence:
     """Evidence from the current policy's episodes. ``values``, (steps,), guesses the return from each on."""
-    if not loss_bound >= ranges.span:
+    if not loss_bound >= ranges.span or (ranges.window and values is None):
         raise ValueError(f"loss_bound must be at least the span of returns, {ranges.span}, got {loss_bound}.")
-    intervals, discounts = ranges.intervals(episodes), ranges.discounts[episodes.times]
+    intervals, discounts = ranges.intervals(episodes, values), ranges.discounts[episodes.times]
     middles = values is None
     forecasts = (intervals.lows + intervals.highs) / 2 if middles else intervals.earned + discounts * values
     samples, _ = gain_samples(ratios, intervals, forecasts, episodes.lengths, loss_bound)
-    extremes = Extremes.of(episodes.rewards, episodes.episode_sums(discounts * episodes.rewards))
-    return Evidence(extremes, {GAIN: samples[:, None]})
+    returns = episodes.episode_sums(discounts * episodes.rewards)
+    return Evidence(
+        Extremes.of(episodes.rewards, returns), {GAIN: samples[:, None]}, returns - intervals.returns
+    )
 
 
 @kernel()

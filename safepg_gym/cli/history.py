@@ -7,7 +7,7 @@ import numpy as np
 from safepg_gym.certify.ledger import Event
 from safepg_gym.loop.learner import Record
 
-_SCALARS = tuple(name for name in Record._fields if name not in ("theta", "std"))
+_SCALARS = tuple(name for name in Record._fields if name not in ("theta", "std", "hidden"))
 
 
 def header(theta: np.ndarray, std: np.ndarray | None) -> list[str]:

@@ -23,6 +23,7 @@ class Parameters(NamedTuple):
 
     theta: np.ndarray  # (outputs, features)
     std: np.ndarray | None  # (outputs,), for a distribution that has one
+    hidden: tuple[np.ndarray, ...] = ()  # of a trained network: each layer's weights, then its offsets
 
     @property
     def units(self) -> np.ndarray:
@@ -31,16 +32,20 @@ class Parameters(NamedTuple):
 
     @property
     def is_finite(self) -> bool:
-        return math.isfinite(np.vdot(self.theta, self.theta))
+        return math.isfinite(np.vdot(self.theta, self.theta) + sum(each.sum() for each in self.hidden))
 
     def same_as(self, other: "Parameters") -> bool:
-        if self.theta.tobytes() != other.theta.tobytes():
+        if self.theta.tobytes() != other.theta.tobytes() or (self.hidden and not self.shares_network(other)):
             return False
         return self.std is None or other.std is None or self.std.tobytes() == other.std.tobytes()
 
+    def shares_network(self, other: "Parameters") -> bool:
+        return all(map(np.array_equal, self.hidden, other.hidden))
+
     def moved(self, change: np.ndarray | float, log_scales: np.ndarray | float) -> "Parameters":
         """A copy with ``change`` added to theta, and ``log_scales`` to log std."""
-        return Parameters(self.theta + change, None if self.std is None else self.std * np.exp(log_scales))
+        std = None if self.std is None else self.std * np.exp(log_scales)
+        return Parameters(self.theta + change, std, tuple(each.copy() for each in self.hidden))
 
 
 class Move(NamedTuple):
@@ -74,9 +79,17 @@ class Distribution(ABC):
         """What picks one distribution of the family at each step."""
         return linear(episodes.features, parameters.theta)
 
-    def move(self, current: Parameters, candidate: Parameters, episodes: Episodes) -> Move:
-        """As precise as the features are: the test gives float64, the planner float32."""
+    def move(
+        self,
+        current: Parameters,
+        candidate: Parameters,
+        episodes: Episodes,
+        features: np.ndarray | None = None,
+    ) -> Move:
+        """``features`` are the candidate's, if its network is another. The test gives them in float64."""
         change = linear(episodes.features, (candidate.theta - current.theta) / current.units[:, None])
+        if features is not None:
+            change += linear(features - episodes.features, candidate.theta / current.units[:, None])
         return Move(self.outputs(current, episodes), change, np.log(candidate.units / current.units))
 
     def chunk_scores(self, parameters: Parameters, chunk: Chunk) -> np.ndarray:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from safepg_gym.core.distributions import Distribution, Gaussian
+from safepg_gym.core.distributions import Distribution, Gaussian, Parameters
+from safepg_gym.core.network import Network
 
 
 @dataclass(frozen=True)
@@ -22,4 +23,12 @@ class Problem:
     feature_bound: float = np.inf
     action_widths: tuple[float, ...] | None = None  # None for discrete actions
     true_gradient: Callable[..., np.ndarray] | None = field(default=None, compare=False)  # of theta, std
+    max_std: tuple[float, ...] | None = None  # above which a learnt std may not rise
+    network: Network | None = field(default=None, compare=False)  # if its hidden layers are trained
     distribution: Distribution = field(default_factory=Gaussian, compare=False)
+
+    def features(self, policy: Parameters, other: Parameters, features: np.ndarray) -> np.ndarray | None:
+        """What ``features``, which ``policy`` gave, are under ``other``; None if they are the same."""
+        if self.network is None or policy.shares_network(other):
+            return None
+        return self.network.features(other.hidden, features)

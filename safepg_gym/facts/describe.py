@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from safepg_gym.envs.return_ranges import Rewards, stock_rewards
 from safepg_gym.envs.reward_ranges import Total, stock_assumption, stock_reward_range, stock_total
 from safepg_gym.facts.wrappers import is_patched, keeps_rewards, layers, only_watches, sums_rewards
 
@@ -45,6 +46,7 @@ class Facts(NamedTuple):
     reward_changers: list[str]  # wrappers that may change rewards
     has_masks: bool
     total: Total | None = None  # what the table of stock envs says of the undiscounted return
+    once: Rewards | None = None  # what bounds the discounted return of a stock env more tightly
     unchecked: str | None = None  # what is taken on trust, since a replay could not show it
 
 
@@ -62,13 +64,17 @@ def describe(env: Any) -> Facts:
     is_own = not any({"reward_range", "return_range"} & {*vars(each), *dir(type(each))} for each in wrappers)
     is_proved = is_own and returns is None and (is_built_in or is_unedited)
     assumption = None if is_proved else "as the env declares"
-    total = None
+    total = once = None
     skips = [each._skip for each in wrappers if sums_rewards(type(each))]
-    if rewards is None and spec and len(changers) == len(skips):
-        rewards = stock_reward_range(spec, lambda name: getattr(core, name))
-        if rewards and returns is None:
+    # FrozenLake declares a range too, but the table follows edits.
+    is_declared = rewards is not None and not (is_own and source.startswith("gymnasium.envs."))
+    if not is_declared and spec and len(changers) == len(skips):
+        listed = stock_reward_range(spec, lambda name: getattr(core, name))
+        rewards = listed or rewards
+        if listed and returns is None:
             assumption = f"which takes {trust}" if (trust := stock_assumption(spec)) else None
             total = stock_total(spec) if not skips and (is_unedited or _is_unedited(core)) else None
+            once = None if skips else stock_rewards(core, listed)
         if rewards and skips:
             rewards = (
                 min(rewards[0], math.prod(skips) * rewards[0]),
@@ -91,6 +97,7 @@ def describe(env: Any) -> Facts:
         unchecked=_NOT_REPLAYED.format(type(core).__name__) if is_inexact else None,
         has_masks=any(callable(getattr(each, "action_masks", None)) for each in stack),
         total=total,
+        once=once,
     )
 
 

@@ -24,12 +24,18 @@ def read_task(
     horizon: int | None = None,
     ranges: tuple[Range | None, Range | None] | None = None,
     usual_gamma: float = 0.99,
+    has_window: bool = False,
 ) -> Task:
-    """``facts`` has an entry for each copy. ``ranges`` are of a reward and of a return."""
+    """``facts`` has an entry for each copy. ``ranges`` are of a reward and of a return.
+
+    With an observed window no range is needed, and only those that are given or proved are used.
+    """
     if gamma is None:
         gamma = checks.discount("The env's gamma", usual_gamma if facts[0].gamma is None else facts[0].gamma)
     declared = _union([each.reward_range for each in facts]), _union([each.return_range for each in facts])
     trust = next((each.range_assumption for each in facts if each.range_assumption), None)
+    if has_window and not ranges and (trust or not any(declared)):
+        ranges = None, None
     steps, (rewards, returns) = checks.together(
         lambda: _horizon(facts, horizon), lambda: ranges or _checked(facts, *declared)
     )
@@ -42,6 +48,9 @@ def read_task(
         returns = total.bounds
         source = "a generous range that the env does not enforce" if total.is_assumed else None
         assumptions += range_assumptions(None, returns, source)
+    elif not ranges and (once := facts[0].once) and all(each.once == once for each in facts):
+        returns = once.of_return(gamma, steps)
+        assumptions += range_assumptions(None, returns, trust)
     return Task(gamma, steps, rewards, returns, (*assumptions, *unchecked))
 
 

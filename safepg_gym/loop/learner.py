@@ -12,6 +12,7 @@ from safepg_gym.certify.ledger import SET_BY_HAND, Event, Ledger
 from safepg_gym.certify.ranges import Extremes, Ranges
 from safepg_gym.loop.watch import Watch
 from safepg_gym.meta import registry
+from safepg_gym.meta.betting import Betting
 from safepg_gym.meta.protocol import MetaOptimizer, Parameters, Problem, Update
 from safepg_gym.rollouts.collector import Collector, Meter, Reducer, Tally
 from safepg_gym.rollouts.replay import NotIndependent, Replayer
@@ -38,6 +39,7 @@ class Record(NamedTuple):
     guaranteed_gain: float | None
     error_radius: float | None
     mean_return: float | None  # discounted, of the policy before this update
+    hidden: tuple[np.ndarray, ...] = ()  # the layers of a trained network, after it
 
 
 class Weights(Protocol):
@@ -78,7 +80,7 @@ class Learner:
         self.ledger = Ledger(self._episodes)
         self._build(options, problem)
         self.assumptions: tuple[str, ...] = ()  # of the env and the settings now in force
-        self._parameters = start.moved(0.0, 0.0)  # those under which the evidence was gathered
+        self.start_from(start)
         self._history: list[Record] = []
         self._is_gathering = False
         self._return_total, self._return_count = 0.0, 0
@@ -93,7 +95,7 @@ class Learner:
     def configure(self, options: dict[str, Any], problem: Problem) -> None:
         """Go on under new settings, keeping only the evidence that still holds."""
         old, old_options = self.meta.problem, self._options
-        if problem.range_is_observed and old.range_is_observed:
+        if self._widens(problem) and old.range_is_observed:
             problem = replace(problem, reward_range=old.reward_range)
         if (problem, options) == (old, old_options):
             self.meta.problem = problem
@@ -103,6 +105,9 @@ class Learner:
             self.forget("the discount or the horizon changed")
         elif (replace(problem, delta=old.delta), options) != (old, old_options):
             self.meta.abandon("a setting changed")
+
+    def start_from(self, parameters: Parameters) -> None:
+        self._parameters = parameters.moved(0.0, 0.0)  # those under which the evidence was gathered
 
     def guarantee(self, policy: Weights, baseline: str) -> Guarantee:
         """The meta-optimizer's promise, weakened to what earlier updates were given."""
@@ -189,7 +194,7 @@ class Learner:
         self.ledger.events += events
         if any(event.kind == "accepted" for event in events):
             last = self.history[-1]
-            self._adopt(policy, Parameters(last.theta, last.std))
+            self._adopt(policy, Parameters(last.theta, last.std, tuple(last.hidden)))
             self.meter.timesteps = last.timesteps
         self.meter.episodes = max([self.meter.episodes, *(event.episodes for event in events)])
         abandoned = self.meta.abandoned
@@ -298,9 +303,12 @@ class Learner:
         self._widen_observed(seen)
         self.ledger.check(self._ranges, seen)
 
+    def _widens(self, problem: Problem) -> bool:
+        return problem.range_is_observed and not isinstance(self.meta, Betting)  # which has a window instead
+
     def _widen_observed(self, seen: Extremes) -> None:
         problem = self.meta.problem
-        if problem.range_is_observed and problem.reward_range and self._ranges.violation(seen):
+        if self._widens(problem) and problem.reward_range and self._ranges.violation(seen):
             (low, high), (lowest, highest) = problem.reward_range, seen.rewards
             wider = min(low, _OBSERVED_MARGIN * lowest), max(high, _OBSERVED_MARGIN * highest)
             self._rebuild(self._options, replace(problem, reward_range=wider))
@@ -317,11 +325,13 @@ class Learner:
             update.batch_size,
             update.step_size,
             update.coordinate,
-            *update.parameters,
+            update.parameters.theta,
+            update.parameters.std,
             update.estimated_gain,
             update.guaranteed_gain,
             update.error_radius,
             self._return_total / self._return_count if self._return_count else None,
+            update.parameters.hidden,
         )
         events = len(self.ledger.events)
         try:

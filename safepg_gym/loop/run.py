@@ -16,7 +16,7 @@ from safepg_gym.certify.ranges import Ranges
 from safepg_gym.facts import batch
 from safepg_gym.facts.describe import digest
 from safepg_gym.facts.normalization import freeze, needs_warming, read_scaling, require_frozen, running
-from safepg_gym.facts.task import Task
+from safepg_gym.facts.task import UNOBSERVED, Task
 from safepg_gym.facts.view import EnvView
 from safepg_gym.loop.learner import OUTDATED, Checkup, Learner, Observer
 from safepg_gym.loop.problem import pose_problem, task_of, task_without_env
@@ -83,6 +83,7 @@ class Run:
     def begin_as(self, policy: LinearPolicy, name: str) -> None:
         """Name the baseline, which is the policy with the frozen network that it has now."""
         self.baseline, self.learner.watch.identity["hidden"] = policy.describe(name), _hidden(policy)
+        self.learner.start_from(policy.view())
 
     def guarantee(self, policy: LinearPolicy) -> Guarantee:
         return self.learner.guarantee(policy, self.baseline + policy.describe_inputs())
@@ -142,7 +143,9 @@ class Run:
         """An observed range grows as the run goes on."""
         problem = self.learner.meta.problem
         return (
-            self.task._replace(reward_range=problem.reward_range) if problem.range_is_observed else self.task
+            self.task._replace(reward_range=problem.reward_range)
+            if self.settings.ranges == (UNOBSERVED, None)
+            else self.task
         )
 
     def _adopt(self, policy: LinearPolicy, view: EnvView) -> bool:
@@ -239,4 +242,5 @@ def _freeze(view: EnvView) -> None:
 
 
 def _hidden(policy: LinearPolicy) -> str:
-    return digest([array for layer in policy.head.features.layers for array in layer])
+    """A frozen network's digest. One that is trained is among the parameters."""
+    return digest([] if policy.learn_network else sum(policy.head.features.layers, ()))

@@ -12,6 +12,7 @@ from stable_baselines3 import A2C, PPO, SAC, TD3
 from safepg_gym import checks
 from safepg_gym.facts.task import MAX_HORIZON, UNOBSERVED
 from safepg_gym.meta import registry
+from safepg_gym.meta.betting import Betting
 from safepg_gym.meta.protocol import MetaOptimizer
 from safepg_gym.policies.modules import POLICY_KEYWORDS
 
@@ -30,7 +31,7 @@ _FOREIGN_POLICY_KEYWORDS = (
 )
 
 
-def _reward_range(name: str, value: Any) -> Any:
+def _range(name: str, value: Any) -> Any:
     if isinstance(value, str):
         return checks.choice(f"{name} (not a pair of numbers):", value, ["observed"])
     return checks.interval(name, value)
@@ -42,8 +43,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "update": partial(checks.choice, known=UPDATES),
     "gamma": checks.discount,
     "horizon": partial(checks.count, most=MAX_HORIZON),
-    "reward_range": _reward_range,
-    "return_range": checks.interval,
+    "reward_range": _range,
+    "return_range": _range,
     "n_jobs": partial(checks.count, least=-1024, most=100_000),
     "assume_independent": checks.flag,
 }
@@ -61,7 +62,7 @@ class Settings:
     gamma: float | None = None
     horizon: int | None = None
     reward_range: Any = None
-    return_range: tuple[float, float] | None = None
+    return_range: Any = None
     n_jobs: int | None = None
     assume_independent: bool = False
 
@@ -70,8 +71,8 @@ class Settings:
             if getattr(self, name) is not None or name in _REQUIRED:
                 object.__setattr__(self, name, check(name, getattr(self, name)))
         registry.lookup(self.meta_optimizer)
-        if self.return_range and (self.observes_range or self.return_range[0] == self.return_range[1]):
-            raise ValueError('return_range needs low below high, and no reward_range="observed" beside it.')
+        if self.return_range and self.return_range[0] == self.return_range[1]:
+            raise ValueError(f"return_range needs low below high, got {self.return_range}.")
         if self.n_jobs == 0:
             raise ValueError("n_jobs cannot be 0. Give a number of workers, or -1 for one a core.")
         if self.assume_independent and self.n_jobs is not None:
@@ -81,20 +82,25 @@ class Settings:
             )
 
     @property
-    def default_bias(self) -> bool:
-        """The paper's policies have no intercept."""
-        return registry.lookup(self.meta_optimizer) not in registry.PAPER_METHODS.values()
+    def is_betting(self) -> bool:
+        return issubclass(registry.lookup(self.meta_optimizer), Betting)
+
+    def policy_defaults(self, learns_std: bool) -> dict[str, bool]:
+        """The paper's policies have no intercept, and only ``"betting"`` moves more than the last layer."""
+        bias = registry.lookup(self.meta_optimizer) not in registry.PAPER_METHODS.values()
+        return {"bias": bias, "learn_network": self.is_betting, "learn_std": self.is_betting and learns_std}
 
     @property
     def observes_range(self) -> bool:
-        return isinstance(self.reward_range, str)
+        return "observed" in (self.reward_range, self.return_range)
 
     @property
     def ranges(self) -> tuple[Any, Any] | None:
         """The ranges of a reward and of a return, if the user gave either."""
-        if self.observes_range:
+        if self.observes_range and not self.is_betting:
             return UNOBSERVED, None
-        return (self.reward_range, self.return_range) if self.reward_range or self.return_range else None
+        given = tuple(None if each == "observed" else each for each in (self.reward_range, self.return_range))
+        return (given[0], given[1]) if any(given) else None
 
 
 SETTINGS = tuple(each.name for each in fields(Settings))

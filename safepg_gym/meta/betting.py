@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -10,15 +10,19 @@ import numpy as np
 
 from safepg_gym import blas, checks
 from safepg_gym.certify.gate import GAIN, Evidence, Gate
-from safepg_gym.certify.guarantee import OBSERVED_RANGE, Guarantee
+from safepg_gym.certify.guarantee import OBSERVED_WINDOW, Guarantee
 from safepg_gym.certify.ranges import Ranges
 from safepg_gym.certify.samples import reweighted
 from safepg_gym.certify.wealth import Wealth
-from safepg_gym.core.distributions import Distribution, Parameters
+from safepg_gym.core.distributions import Parameters
 from safepg_gym.core.episodes import Chunk, Episodes, flatten
+from safepg_gym.core.network import Network
 from safepg_gym.meta.protocol import MetaOptimizer, Problem, Request, Status, Update
 from safepg_gym.propose.planner import Planner
 from safepg_gym.propose.protocol import Proposal, Proposer
+
+# A return that the observed window clips by more than this share of its width abandons the test.
+FAR_OUTSIDE = 0.5
 
 
 @dataclass
@@ -29,6 +33,7 @@ class Planning:
 @dataclass
 class Testing:
     episodes: int = 0  # to gather before the next look at whether the test is futile
+    clipped: int = 0  # of the test's episodes so far, by the observed window
 
 
 @dataclass
@@ -47,12 +52,17 @@ class Summary(NamedTuple):
 
 
 def summarize(
-    distribution: Distribution, ranges: Ranges, current: Parameters, proposal: Proposal | None, chunk: Chunk
+    problem: Problem, ranges: Ranges, current: Parameters, proposal: Proposal | None, chunk: Chunk
 ) -> Summary:
     episodes, evidence = flatten(chunk), None
     if proposal and proposal.loss_bound:
+        distribution, ranges = (
+            problem.distribution,
+            replace(ranges, window=proposal.window) if proposal.window else ranges,
+        )
         with blas.one_thread():
-            move = distribution.move(current, proposal.parameters, episodes)
+            features = problem.features(current, proposal.parameters, episodes.features)
+            move = distribution.move(current, proposal.parameters, episodes, features)
             values = proposal.value(episodes) if proposal.value else None
         ratios = distribution.ratios(move, episodes.choices)
         evidence = reweighted(ranges, episodes, ratios, proposal.loss_bound, values)
@@ -96,12 +106,14 @@ class Betting(MetaOptimizer):
         exhausted = None
         if self._is_exhausted():
             exhausted = f"no further gain can be certified within {self._max_batch_size:,} episodes"
-        reduce = partial(summarize, self.problem.distribution, self._ranges, parameters, self._gate.candidate)
+        reduce = partial(summarize, self._light_problem, self._ranges, parameters, self._gate.candidate)
         return Request(self._phase.episodes, count_only if type(self._phase) is Idle else reduce, exhausted)
 
     def observe(self, summary: Summary) -> None:
-        if summary.evidence and self._gate.candidate:  # a wider observed range may have ended the test
+        if summary.evidence and self._gate.candidate:  # an earlier chunk may have ended the test
             self._gate.observe(summary.evidence)
+            if self._gate.candidate.window:
+                self._check_window(sum(self._gate.candidate.window), np.abs(summary.evidence.clipped))
         if summary.for_proposer:
             self._proposer.add(*summary.for_proposer)
         self._since_update += summary.size
@@ -114,6 +126,7 @@ class Betting(MetaOptimizer):
         self._phase, self._since_update = Planning(), 0
         new = proposal.parameters
         change = np.append(new.theta - parameters.theta, np.log(new.units / parameters.units))
+        change = np.concatenate([change, *map(np.ravel, map(np.subtract, new.hidden, parameters.hidden))])
         gain = wealth.totals.item() / wealth.count
         return Update(new, wealth.count, float(np.linalg.norm(change)), gain, proposal.coordinate)
 
@@ -131,13 +144,16 @@ class Betting(MetaOptimizer):
 
     def guarantee(self) -> Guarantee:
         problem = self.problem
-        caveats = (OBSERVED_RANGE,) * problem.range_is_observed
+        caveats = (OBSERVED_WINDOW,) * problem.range_is_observed
         return Guarantee(
             problem.gamma, problem.horizon, "run", problem.delta, not caveats, self._tolerance, caveats
         )
 
     def status(self) -> Status:
-        return Status(self._gate.progress, self._gate.level, self._forecast)
+        clipped = None
+        if self.problem.range_is_observed and isinstance(self._phase, Testing) and self._gate.claims:
+            clipped = self._phase.clipped / max(self._gate.claims[GAIN].count, 1)
+        return Status(self._gate.progress, self._gate.level, self._forecast, clipped)
 
     def state(self) -> dict[str, Any]:
         proposal = self._gate.candidate
@@ -168,6 +184,12 @@ class Betting(MetaOptimizer):
         if previous._gate.candidate:
             self._gate.open(previous._gate.candidate, previous._gate.claims)
 
+    @property
+    def _light_problem(self) -> Problem:
+        """Without what would make workers load PyTorch."""
+        network = self.problem.network
+        return replace(self.problem, network=Network(*network[:2])) if network else self.problem
+
     @cached_property
     def _gate(self) -> Gate[Proposal]:
         return Gate(self.ledger, self._ranges, self.problem.delta)
@@ -185,7 +207,9 @@ class Betting(MetaOptimizer):
         if self._gate.candidate and self._is_futile():
             self._proposer.on_futile_test()
             self._gate.abandon("it looked futile")
+        clipped = self._phase.clipped if isinstance(self._phase, Testing) and self._gate.candidate else 0
         if not self._gate.candidate:
+            self._proposer.worst_reward = self.ledger.extremes(self._ranges).rewards[0]
             with blas.one_thread():
                 plan = self._proposer.plan(parameters, -math.log(self._gate.level), self._max_batch_size)
             self._forecast = plan.test_episodes
@@ -200,10 +224,23 @@ class Betting(MetaOptimizer):
         wanted = max(
             tuning.request_share * left, tuning.min_request_share * self._forecast, tuning.min_request
         )
-        return Testing(max(math.ceil(min(wanted, self._max_batch_size - self._gate.claims[GAIN].count)), 1))
+        room = self._max_batch_size - self._gate.claims[GAIN].count
+        return Testing(max(math.ceil(min(wanted, room)), 1), clipped)
+
+    def _check_window(self, width: float, clipped: np.ndarray) -> None:
+        assert isinstance(self._phase, Testing)
+        self._phase.clipped += int(np.count_nonzero(clipped > 1e-9 * width))
+        if clipped.max() > FAR_OUTSIDE * width:
+            self.abandon("a return lay far outside the observed window")
 
     def _open(self, proposal: Proposal) -> None:
-        loss_bound = proposal.loss_bound or self._proposer.tuning.default_loss_bound * self._ranges.span
+        if bool(proposal.window) != self.problem.range_is_observed:
+            raise ValueError('A proposal needs a window if, and only if, a range is "observed".')
+        span = replace(self._ranges, window=proposal.window).span
+        loss_bound = proposal.loss_bound or self._proposer.tuning.default_loss_bound * span
+        if self.problem.max_std:
+            std = np.minimum(proposal.parameters.units, self.problem.max_std)
+            proposal = proposal._replace(parameters=proposal.parameters._replace(std=std))
         hint = None if proposal.growth is None else proposal.growth * proposal.confidence
         wealth = self.wealth_class.start(loss_bound, tolerance=self._tolerance, hint=hint)
         self._gate.open(proposal._replace(loss_bound=loss_bound), {GAIN: wealth})
@@ -223,7 +260,8 @@ class Betting(MetaOptimizer):
 
     def _is_futile(self) -> bool:
         count, forecast, tuning = self._gate.claims[GAIN].count, self._forecast, self._proposer.tuning
-        is_judged = count >= max(tuning.grace_share * forecast, tuning.grace_episodes)
+        grace = tuning.window_grace_episodes if self.problem.range_is_observed else tuning.grace_episodes
+        is_judged = count >= max(tuning.grace_share * forecast, grace)
         return (
             is_judged and self._episodes_left() > tuning.patience * forecast
         ) or count >= self._max_batch_size

@@ -99,7 +99,7 @@ class Exact(MetaOptimizer):
 
     def request(self, parameters: Parameters) -> Request:
         assert self.problem.true_gradient is not None
-        gradient = self.problem.true_gradient(*parameters)
+        gradient = self.problem.true_gradient(parameters.theta, parameters.std)
         self._safe.adopt(parameters)
         if self.problem.update == "gradient":
             self._next = self._safe.along_gradient(parameters, gradient, np.zeros_like(gradient), 0)

@@ -39,6 +39,7 @@ class Status(NamedTuple):
     evidence: float = 0.0  # how far the next update has come, from 0 to 1
     level: float | None = None  # the failure probability that it must meet
     episodes_needed: float | None = None  # for it, in all
+    clipped: float | None = None  # the share of its episodes so far that lay outside the observed window
 
 
 class MetaOptimizer(ABC):

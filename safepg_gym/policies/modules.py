@@ -1,4 +1,4 @@
-"""The policies: a trained linear head on fixed features. PyTorch holds the weights; NumPy runs them."""
+"""The policies: a linear head on features. PyTorch holds the weights; NumPy runs them."""
 
 import inspect
 import itertools
@@ -18,6 +18,7 @@ from torch import nn
 
 from safepg_gym import checks
 from safepg_gym.core.distributions import Parameters
+from safepg_gym.core.network import Network
 from safepg_gym.facts.spaces import flat_bounds, leaves, map_arrays, select
 from safepg_gym.policies import export, keywords
 from safepg_gym.policies.features import FeatureMap, Normalizer, relu
@@ -26,7 +27,7 @@ from safepg_gym.policies.images import in_layout
 from safepg_gym.policies.inputs import KnowsItsInputs, to_numpy
 
 MAX_FEATURES = 4_096
-# Frozen units must bend within the range of their inputs, and each in another place.
+# New units must bend within the range of their inputs, and each in another place.
 _WEIGHT_SCALE, _OFFSET_SCALE = 2.5, 0.5
 
 
@@ -39,7 +40,8 @@ class LinearPolicy(KnowsItsInputs, BasePolicy):
     default_net_arch: tuple[int, ...] = ()
     theta: nn.Parameter
     std: torch.Tensor | None
-    _epsilon = 1.0
+    _epsilon, learn_network = 1.0, False
+    training_device: Any = "cpu"
     _viewed: tuple[Any, Parameters] | None = None
 
     def __init__(
@@ -51,6 +53,7 @@ class LinearPolicy(KnowsItsInputs, BasePolicy):
         std: Any = None,
         log_std_init: float | None = None,
         learn_std: bool = False,
+        learn_network: bool = False,
         bias: bool = True,
         theta: Any = None,
         features: Callable[[Any], Any] | None = None,
@@ -84,6 +87,7 @@ class LinearPolicy(KnowsItsInputs, BasePolicy):
         self.seed_actions(seed)
         box = flat_bounds(observation_space) if features is None else np.full((2, self.n_inputs), np.inf)
         self.hidden = nn.ParameterList(map(_frozen, _random_layers(network_rng, box[0], box[1], widths)))
+        self.learn_network = checks.flag("learn_network", learn_network) and bool(widths)
         self.theta = _frozen(keywords.checked_theta(theta, n_outputs, n_features))
         if isinstance(action_space, spaces.Box):
             self.register_buffer(
@@ -93,6 +97,7 @@ class LinearPolicy(KnowsItsInputs, BasePolicy):
             raise ValueError("std and learn_std need Box actions, and these are discrete. Leave them out.")
         else:
             self.std = None
+        self.first_std = None if self.std is None else tuple(self.std.tolist())
         self._epsilon = keywords.checked_epsilon(epsilon, controller is not None and self.std is None)
         self.note_probes()
 
@@ -160,13 +165,24 @@ class LinearPolicy(KnowsItsInputs, BasePolicy):
         assert theta is not None
         addresses = theta.data_ptr(), None if std is None else std.data_ptr()
         if self._viewed is None or self._viewed[0] != addresses:
-            self._viewed = addresses, Parameters(theta.numpy(), None if std is None else std.numpy())
+            hidden = sum(self.head.features.layers, ()) if self.learn_network else ()
+            self._viewed = addresses, Parameters(theta.numpy(), None if std is None else std.numpy(), hidden)
         return self._viewed[1]
 
     def assign(self, parameters: Parameters) -> None:
-        for mine, theirs in zip(self.view(), parameters, strict=True):
-            if mine is not None:
-                mine[...] = theirs
+        live = self.view()
+        live.theta[...] = parameters.theta
+        if live.std is not None:
+            live.std[...] = parameters.std
+        for mine, theirs in zip(live.hidden, parameters.hidden, strict=False):
+            mine[...] = theirs
+
+    def network(self) -> Network | None:
+        """The hidden layers, if they are trained."""
+        form = Network(
+            self.n_inputs, self.head.features.activation, self._activation_fn, self.training_device
+        )
+        return form if self.learn_network else None
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         # PyTorch would copy the tensors that fit before it complains of the rest.
@@ -268,9 +284,9 @@ class LinearPolicy(KnowsItsInputs, BasePolicy):
 
 
 class MlpPolicy(LinearPolicy):
-    """Adds the last layer of a frozen, random network to the features."""
+    """Adds the last layer of a network to the features."""
 
-    default_net_arch = (64,)
+    default_net_arch = (64, 64)
 
 
 class MultiInputPolicy(MlpPolicy):

@@ -31,6 +31,14 @@ class Fisher(NamedTuple):
         """(outputs, features)"""
         return self.information.T @ self.features**2
 
+    def centre(self, deviations: float) -> np.ndarray:
+        """The means that an intercept can absorb, of the features so many standard deviations from zero."""
+        weights = self.information.mean(axis=1) + 1e-30
+        means = np.average(self.features, axis=0, weights=weights)
+        spreads = np.sqrt(np.average((self.features - means) ** 2, axis=0, weights=weights))
+        is_far = (np.abs(means) > deviations * spreads) & (spreads > 1e-6 * np.abs(means))
+        return means * is_far * np.all(self.features[:, -1] == 1)
+
     def eigenbasis(self, tuning: Tuning) -> tuple[np.ndarray, np.ndarray]:
         """Eigenvalues and axes (columns) of the mean output's matrix F, so that axesᵀ·F·axes is diagonal.
 

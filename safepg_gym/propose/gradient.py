@@ -74,11 +74,24 @@ def score(
     outputs, times = distribution.outputs(current, episodes), episodes.times
     scores = distribution.scores(outputs, episodes.choices)
     visitation = sample.state_weights * (gamma ** np.arange(problem.horizon))[times]
-    advantages = _gae(episodes.rewards, values, sample.action_weights, times, gamma, tuning.gae_lambdas)
+    advantages = gae(episodes.rewards, values, sample.action_weights, times, gamma, tuning.gae_lambdas)
     td_errors = episodes.rewards + gamma * np.append(values[1:] * (times[1:] > 0), 0) - values
     risks = sums_onward(td_errors**2, times, gamma**2)
     advantages *= visitation * sample.action_weights
     return Scored(sample, values, distribution, outputs, scores, visitation, advantages, risks)
+
+
+def mean_advantages(scored: Scored, tuning: Tuning) -> np.ndarray:
+    """Less the part that follows ε², which says nothing of the way in which a Gaussian's mean should move."""
+    sample, advantages = scored.sample, scored.advantages
+    std_scores = scored.distribution.scale_scores(sample.episodes.choices)
+    if not (tuning.noise_baseline and std_scores.size):
+        return advantages
+    weighted = np.multiply(std_scores.T, scored.visitation * sample.action_weights, order="C")
+    return (
+        advantages
+        - advantages @ std_scores / (np.einsum("ij,ji->i", weighted, std_scores) + 1e-30) @ weighted
+    )
 
 
 def gradient_sums(scored: Scored, learn_std: bool, tuning: Tuning) -> GradientSums:
@@ -88,12 +101,10 @@ def gradient_sums(scored: Scored, learn_std: bool, tuning: Tuning) -> GradientSu
     size = outputs * episodes.features.shape[1]
     groups = int(np.clip(tuning.group_numbers // (len(advantages) * size), *tuning.groups))
     sums, sizes = np.zeros((groups, len(advantages), size + outputs * learn_std)), np.zeros(groups)
-    for_theta, std_scores = advantages, scored.distribution.scale_scores(episodes.choices)
-    if tuning.noise_baseline and std_scores.size:
-        # Much of an advantage follows ε², which says nothing of the way in which the mean should move.
-        weighted = np.multiply(std_scores.T, scored.visitation * sample.action_weights, order="C")
-        coefficients = advantages @ std_scores / (np.einsum("ij,ji->i", weighted, std_scores) + 1e-30)
-        for_theta = advantages - coefficients @ weighted
+    for_theta, std_scores = (
+        mean_advantages(scored, tuning),
+        scored.distribution.scale_scores(episodes.choices),
+    )
     for group, (members, rows) in enumerate(episodes.split(groups)):
         terms = for_theta[:, None, rows].astype(np.float32) * scores[rows].T.astype(np.float32, order="C")
         sums[group, :, :size] = (np.concatenate(terms) @ episodes.features[rows]).reshape(-1, size)
@@ -104,7 +115,7 @@ def gradient_sums(scored: Scored, learn_std: bool, tuning: Tuning) -> GradientSu
 
 
 @kernel()
-def _gae(
+def gae(
     rewards: np.ndarray,
     values: np.ndarray,
     ratios: np.ndarray,

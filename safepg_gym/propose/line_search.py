@@ -27,9 +27,14 @@ class Forecast(NamedTuple):
     growth: np.ndarray  # of log wealth an episode, at each stake
     merit: float  # what the search maximises
 
-    def candidate(self, current: Parameters) -> Parameters:
-        change, log_scales = _split(current, self.length * self.direction.vector)
-        return current.moved(current.units[:, None] * change, log_scales)
+
+def stepped(current: Parameters, direction: Direction, length: float) -> Parameters:
+    change, log_scales = _split(current, length * direction.vector)
+    moved = current.moved(current.units[:, None] * change, log_scales)
+    if direction.network is None:
+        return moved
+    layers = zip(moved.hidden, direction.network.hidden, strict=True)
+    return moved._replace(hidden=tuple(weights + length * change for weights, change in layers))
 
 
 def _split(current: Parameters, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -51,7 +56,7 @@ class LineSearch:
         self._advantages = scored.advantages[direction.lambda_index, rows] / count
         direction = direction.divided(np.abs(direction.vector).max())  # within float32's range
         theta_change, log_scales = _split(current, direction.vector)
-        change = linear(episodes.features, theta_change)
+        change = direction.network.outputs if direction.network else linear(episodes.features, theta_change)
         scores = row_dots(change, scored.scores[rows])
         if log_scales.any():
             scores += scored.distribution.scale_scores(episodes.choices) @ log_scales
@@ -59,7 +64,7 @@ class LineSearch:
         # From here on, all is for a step of length 1.
         self._direction, self._scores = direction.divided(norm), scores / norm
         self._move = Move(scored.outputs[rows], change, log_scales).times(1 / norm)
-        self._rehearsal, self._rehearsed_move = rehearsal, self._move.at(rehearsal.rows)
+        self._current, self._rehearsal = current, rehearsal
         self._bound_index = max(len(tuning.loss_bounds) // 2 - 1, 0)
 
     def best(self, longest: float) -> Forecast | None:
@@ -92,11 +97,16 @@ class LineSearch:
 
     @np.errstate(all="ignore")  # a step that overflows comes out with no merit
     def _forecast(self, length: float) -> Forecast | None:
-        gain, error = self._gain(length)
+        move = self._move.times(length)
+        if (network := self._direction.network) is not None:  # which is far from linear in its weights
+            candidate, episodes = stepped(self._current, self._direction, length), self._sample.episodes
+            features = network.form.features(candidate.hidden, episodes.features)
+            move = self._distribution.move(self._current, candidate, episodes, features)
+        gain, error = self._gain(length, move)
         if not gain > 0:
             return None
         rehearsal, bounds = self._rehearsal, self._tuning.loss_bounds
-        simulated = rehearsal.simulate(self._rehearsed_move.times(length))
+        simulated = rehearsal.simulate(move.at(rehearsal.rows))
 
         @cache
         def with_bound(index: int) -> Forecast:
@@ -113,11 +123,11 @@ class LineSearch:
         self._bound_index = index
         return with_bound(index)
 
-    def _gain(self, length: float) -> tuple[float, float]:
+    def _gain(self, length: float, move: Move) -> tuple[float, float]:
         """Slope times length, plus the higher orders by importance sampling; and the standard error."""
         sample, direction, tuning = self._sample, self._direction, self._tuning
         episodes, shares = sample.episodes, sample.episode_weights / sample.episode_weights.sum()
-        ratios = self._distribution.ratios(self._move.times(length), episodes.choices).ratio
+        ratios = self._distribution.ratios(move, episodes.choices).ratio
         ratios = np.minimum(ratios, tuning.max_ratio)
         changes = ratios - 1
         if tuning.state_shift:

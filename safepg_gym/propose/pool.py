@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safepg_gym.core.distributions import Distribution, Parameters
+from safepg_gym.core.distributions import Parameters
 from safepg_gym.core.episodes import Episodes, concatenate, sums_before
+from safepg_gym.core.problem import Problem
 from safepg_gym.propose.tuning import Tuning
 
 
@@ -58,7 +59,7 @@ class Pool:
                 break
             self._drop_oldest()
 
-    def sample(self, distribution: Distribution, current: Parameters) -> Sample:
+    def sample(self, problem: Problem, current: Parameters) -> Sample:
         by_policy = [list(parts) for _, parts in groupby(self._parts, lambda part: id(part.policy))]
         while len(by_policy) > self._tuning.max_policies:
             for _ in by_policy.pop(0):
@@ -70,11 +71,14 @@ class Pool:
             if not parts[0].policy.same_as(current):
                 trust *= self._tuning.age_decay
                 old, rows = episodes.between(first, end), episodes.rows(first, end)
-                actions, states, worth = _reweight(distribution, old, parts[0].policy, current, self._tuning)
+                actions, states, worth = _reweight(problem, old, parts[0].policy, current, self._tuning)
                 sample.action_weights[rows], sample.state_weights[rows] = actions, trust * states
                 sample.episode_weights[first:end] = trust * worth
             end = first
         return sample
+
+    def first_features(self) -> np.ndarray:
+        return self._parts[0].episodes.features
 
     def state(self) -> list[dict[str, Any]]:
         """The newest episodes, up to a few megabytes."""
@@ -116,10 +120,13 @@ def _numbers_per_step(episodes: Episodes) -> int:
 
 
 def _reweight(
-    distribution: Distribution, episodes: Episodes, old: Parameters, current: Parameters, tuning: Tuning
+    problem: Problem, episodes: Episodes, old: Parameters, current: Parameters, tuning: Tuning
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """``Sample``'s weights for episodes of ``old``. Their choices become those of ``current``, in place."""
-    move, choices = distribution.move(old, current, episodes), episodes.choices
+    """``Sample``'s weights for episodes of ``old``. They are restated for ``current``, in place."""
+    distribution, features = problem.distribution, problem.features(old, current, episodes.features)
+    move, choices = distribution.move(old, current, episodes, features), episodes.choices
+    if features is not None:
+        episodes.features[...] = features
     with np.errstate(all="ignore"):  # weights that were set by hand may be far from the old ones
         actions = np.clip(np.nan_to_num(distribution.ratios(move, choices).ratio), 1e-9, tuning.max_weight)
     states = state_weights(

@@ -10,7 +10,7 @@ from safepg_gym.core.distributions import Parameters
 from safepg_gym.core.episodes import Episodes
 from safepg_gym.core.problem import Problem
 from safepg_gym.propose.tuning import Tuning
-from safepg_gym.propose.value import ValueFunction
+from safepg_gym.propose.value import NeuralValue, ValueFunction, restored
 
 
 class Proposal(NamedTuple):
@@ -18,10 +18,11 @@ class Proposal(NamedTuple):
 
     parameters: Parameters
     coordinate: int | None = None  # the one weight that moved, if only one did
-    value: ValueFunction | None = None  # the guess that the hedge follows
+    value: ValueFunction | NeuralValue | None = None  # the guess that the hedge follows
     loss_bound: float | None = None  # B, at least the span of returns
     growth: np.ndarray | None = None  # of log wealth an episode, forecast for each stake
     confidence: float = 30.0  # how many of the test's own episodes that forecast is worth
+    window: tuple[float, float] | None = None  # no hint: with an observed range, its margins about `value`
 
     def state(self) -> dict[str, Any]:
         parts = {"parameters": self.parameters._asdict(), "value": self.value and self.value._asdict()}
@@ -29,7 +30,7 @@ class Proposal(NamedTuple):
 
     @classmethod
     def restored(cls, state: dict[str, Any]) -> "Proposal":
-        value = state["value"] and ValueFunction(**state["value"])
+        value = state["value"] and restored(state["value"])
         return cls(**state)._replace(parameters=Parameters(**state["parameters"]), value=value)
 
 
@@ -43,6 +44,7 @@ class Proposer(ABC):
     """Chooses what ``"betting"`` tests next. It may use past episodes in any way."""
 
     tuning = Tuning()  # a script may replace this, to switch a heuristic off
+    worst_reward = np.inf  # of the whole run, which an observed window must cover
 
     def __init__(self, problem: Problem, ranges: Ranges, tolerance: float) -> None:
         self.pose(problem, ranges, tolerance)

@@ -50,7 +50,10 @@ class Rehearsal:
         times = past.times[self.rows]
         self._episodes = past._replace(rewards=past.rewards[self.rows], times=times, lengths=lengths)
 
-        discounts, self._intervals = ranges.discounts[times], ranges.intervals(self._episodes)
+        discounts, self._intervals = (
+            ranges.discounts[times],
+            ranges.intervals(self._episodes, scored.values[self.rows]),
+        )
         self._return_guesses = self._intervals.earned + discounts * scored.values[self.rows]
         self._risks = discounts * scored.risks[self.rows]
         # Later steps matter little, and the candidate's actions there would only spread the weights.

@@ -31,6 +31,14 @@ class Tuning:
     periodic_ridge: float = 1.0  # the same for the periodic terms
     scaling_steps: int = 4_096  # from which the inputs' mean and standard deviation are taken
 
+    # The critic, which takes its place for a trained network with an observed window
+    critic_widths: tuple[int, ...] = (64, 64)
+    critic_lambda: float = 0.9
+    critic_refits: int = 3  # of its targets, in each plan
+    critic_steps: int = 100  # of Adam, after each
+    critic_batch: int = 256
+    critic_rate: float = 3e-3
+
     # The gradient
     gae_lambdas: tuple[float, ...] = (0.0, 0.6, 0.9, 1.0)  # rising; a larger one has less bias and more noise
     disagreement: float = 3.0  # two λ disagree if their gradients differ by this many standard errors,
@@ -48,6 +56,23 @@ class Tuning:
     # Features are float32, and their rounding must not be scaled up until it looks like a slope.
     min_spread: float = 1e-4  # of a feature, as a share of its mean
     min_eigenvalue: float = 1e-6  # of the features' correlations
+
+    far_from_zero: float = 2.0  # a coordinate step centres an input whose mean is this many deviations out
+
+    # The direction in all of a network's layers
+    network_steps: int = 4_001  # the states on which the Fisher information is taken
+    network_risk_share: float = 0.5  # as `fisher_risk_share`
+    network_iterations: int = 20  # of conjugate gradients
+    network_damping: float = 0.02
+    input_spread: float = 1.5  # the standard deviation of a first-layer unit's input, when it is first used
+
+    # The observed window
+    window_episodes: int = 300  # the newest, whose largest surprises set its margins,
+    window_discount: float = 0.3  # at the steps whose discount is at least this,
+    window_margin: float = 1.1  # times this
+    # A window is narrow, so a long step's gain samples scatter beyond it, and are slow to show a gain.
+    window_step_length: float = 1.1  # the longest
+    window_grace_episodes: int = 500  # in place of `grace_episodes`
 
     # The line search
     min_length: float = 0.03  # of a step, in the Fisher norm

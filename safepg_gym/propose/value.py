@@ -4,7 +4,7 @@ It serves only the planner and the hedge, so a poor fit costs episodes and nothi
 """
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,33 @@ class ValueFunction(NamedTuple):
     def __call__(self, episodes: Episodes) -> np.ndarray:
         """The return from each step on, discounted from there."""
         return _values(self, _basis(len(self.centre)), episodes.features, episodes.times)
+
+
+class NeuralValue(NamedTuple):
+    """A tanh network on the inputs and the clock. ``critic.py`` fits it."""
+
+    clock: np.ndarray
+    layers: tuple[np.ndarray, ...]  # (units, inputs + 1) each, the offsets last
+    bounds: tuple[float, float]  # of the returns that it was fitted on
+
+    def __call__(self, episodes: Episodes) -> np.ndarray:
+        inputs = episodes.features[:, : self.layers[0].shape[1] - 2]
+        values = (
+            np.column_stack([inputs, self.clock[episodes.times]]) @ self.layers[0][:, :-1].T
+            + self.layers[0][:, -1]
+        )
+        for weights in self.layers[1:]:
+            values = np.tanh(values, dtype=np.float32) @ weights[:, :-1].T.astype(np.float32) + weights[:, -1]
+        return np.clip(values[:, 0], *self.bounds)
+
+
+def restored(state: dict[str, Any]) -> ValueFunction | NeuralValue:
+    return (NeuralValue if "layers" in state else ValueFunction)(**state)
+
+
+def clock(problem: Problem) -> np.ndarray:
+    rate = min(problem.gamma, 1 - 1 / problem.horizon)
+    return np.maximum(rate ** np.arange(problem.horizon)[::-1], 1e-4).astype(np.float32)
 
 
 @cache
@@ -68,8 +95,7 @@ def fit(problem: Problem, sample: Sample, tuning: Tuning) -> ValueFunction:
     inputs = episodes.features[episodes.thinned(tuning.scaling_steps), : problem.n_inputs].astype(float)
     centre, spread = inputs.mean(axis=0), inputs.std(axis=0)
     scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-6 * np.abs(centre) + 1e-30)
-    clock = np.maximum(min(gamma, 1 - 1 / problem.horizon) ** times[::-1], 1e-4).astype(np.float32)
-    function = ValueFunction(centre, scale, clock, np.zeros(len(basis.projections), np.float32))
+    function = ValueFunction(centre, scale, clock(problem), np.zeros(len(basis.projections), np.float32))
     # Late steps matter less, but early ones bootstrap from them: hence the root of the discount.
     weights = sample.state_weights * np.maximum(gamma ** (times / 2), 1e-6)[episodes.times]
     ridge = np.full(len(basis.projections), tuning.periodic_ridge)

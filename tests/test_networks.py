@@ -1,0 +1,163 @@
+"""Trained hidden layers, and the defaults that come with them."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.wrappers import TimeLimit, TransformObservation
+from toy_envs import reloaded
+
+from safepg_gym import SafeAdaptivePG
+from safepg_gym.core.network import Network
+from safepg_gym.propose import network
+
+
+class Bump(gym.Env):
+    """The best action is a bump in the observation, which is far from zero. The best return is 0."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(-1, 1, (1,))
+    gamma, reward_range = 1.0, (-1, 0)
+
+    @staticmethod
+    def reward(observations, actions):
+        return -np.minimum((actions - np.cos(observations - 50) / 2) ** 2, 1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = np.float32([self.np_random.uniform(47, 53)])
+        return self.shown, {}
+
+    def step(self, action):
+        return self.shown, self.reward(self.shown, action).item(), True, False, {}
+
+
+def true_return(model, record=None):
+    if record:
+        model.policy.assign(
+            model.policy.view()._replace(theta=record.theta, std=record.std, hidden=record.hidden)
+        )
+    observations = np.linspace(47, 53, 301)[:, None]
+    noise, weights = np.polynomial.hermite_e.hermegauss(61)
+    means = model.policy.get_distribution(observations).distribution.mean.numpy()
+    return (
+        Bump.reward(observations, (means + model.std * noise).clip(-1, 1)).mean(axis=0)
+        @ weights
+        / weights.sum()
+    )
+
+
+def bump_model(**options):
+    return SafeAdaptivePG(
+        "MlpPolicy", TimeLimit(Bump(), 1), policy_kwargs={"net_arch": [4, 4]} | options, seed=0
+    )
+
+
+def test_all_layers_move_and_every_update_gains():
+    model = bump_model()
+    model.return_range = "observed"
+    returns = [true_return(model)]
+    loaded = reloaded(model.learn(total_episodes=3_000))
+    assert np.array_equal(*(each.predict([49.0], deterministic=True)[0] for each in (model, loaded)))
+    assert not model.ledger.of("weights set") + model.ledger.of("env changed")
+    first, last = model.history[0], model.history[-1]
+    assert not any(map(np.array_equal, first.hidden, last.hidden))
+    returns += [true_return(loaded, record) for record in model.history]
+    assert np.diff(returns).min() > 0
+    assert returns[-1] > returns[0] / 4
+
+
+def test_a_network_can_stay_frozen():
+    model = bump_model(learn_network=False)
+    before = [each.clone() for each in model.policy.hidden]
+    assert model.learn(total_episodes=400).history
+    assert all(map(torch.equal, before, model.policy.hidden))
+
+
+@pytest.mark.parametrize("activation", [torch.nn.Tanh, torch.nn.ELU])
+def test_the_jacobian_and_its_transpose_are_those_of_the_network(activation):
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape):
+        return torch.randn(shape, generator=generator, dtype=torch.float64)
+
+    weights, inputs = [random(4, 3), random(5, 5), random(2, 8)], random(7, 2)
+    change, pulls = [random(1, *each.shape) for each in weights], random(1, 7, 2)
+
+    def outputs(first, second, theta):
+        hidden = activation()(
+            activation()(inputs @ first[:, :-1].T + first[:, -1]) @ second[:, :-1].T + second[:, -1]
+        )
+        return torch.cat([inputs, hidden, torch.ones(7, 1)], dim=1) @ theta.T
+
+    linearised = network._Linearised(Network(2, np.tanh, activation), weights[:2], weights[2], inputs)
+    _, expected = torch.autograd.functional.jvp(outputs, tuple(weights), tuple(each[0] for each in change))
+    assert linearised.forward(change)[0].numpy() == pytest.approx(expected.numpy())
+    _, expected = torch.autograd.functional.vjp(outputs, tuple(weights), pulls[0])
+    for ours, theirs in zip(linearised.backward(pulls), expected, strict=True):
+        assert ours[0].numpy() == pytest.approx(theirs.numpy())
+
+
+@pytest.mark.parametrize(
+    ("make", "update", "learns_std"),
+    [
+        (lambda: SafeAdaptivePG("LQG1D-v0"), "coordinate", False),
+        (lambda: SafeAdaptivePG("Pendulum-v1"), "coordinate", False),
+        (lambda: SafeAdaptivePG("CartPole-v1"), "natural", False),
+        (lambda: SafeAdaptivePG("MlpPolicy", "LQG1D-v0"), "natural", True),
+        (lambda: SafeAdaptivePG("MlpPolicy", "LQG1D-v0", meta_optimizer="fixed"), "coordinate", False),
+        (
+            lambda: SafeAdaptivePG("MlpPolicy", "LQG1D-v0", policy_kwargs={"learn_std": False}),
+            "natural",
+            False,
+        ),
+        (lambda: SafeAdaptivePG.from_controller(np.negative, "LQG1D-v0", 0.1), "coordinate", True),
+    ],
+)
+def test_defaults(make, update, learns_std):
+    model = reloaded(make())
+    assert (model.update, model.policy.learn_std) == (update, learns_std)
+
+
+def test_a_controllers_noise_never_rises():
+    def wider_is_better():
+        env = Bump()
+        env.reward = lambda _, actions: -1 + np.minimum(4 * actions**2, 1)
+        return TimeLimit(env, 1)
+
+    free = SafeAdaptivePG(wider_is_better(), policy_kwargs={"std": 0.2, "learn_std": True}, seed=0)
+    capped = SafeAdaptivePG.from_controller(lambda _: 0.0, wider_is_better(), 0.2, seed=0)
+    for model, rises in ((free, True), (capped, False)):
+        assert any(record.std > 0.2 for record in model.learn(total_episodes=1_500).history) == rises
+
+
+def test_an_input_far_from_zero_learns_as_the_centred_one_does():
+    env = TransformObservation(gym.make("LQG1D-v0"), lambda state: state / 2 + 20, spaces.Box(19, 21, (1,)))
+    model = SafeAdaptivePG(env, seed=0).learn(total_episodes=1_000)
+    ((gain, intercept),) = model.theta
+    assert model.update == "coordinate"
+    assert env.unwrapped.true_return([[gain / 2, 20 * gain + intercept]]) > -12.14 + 0.8 * (12.14 - 9.56)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "keywords", "expected"),
+    [
+        ("FrozenLake-v1", {}, (0, 1)),
+        ("Blackjack-v1", {"horizon": 20}, (-1, 1)),
+        ("MountainCarContinuous-v0", {"gamma": 1}, (-99.9, 100)),
+        ("LunarLander-v3", {}, (-1_000, 400)),
+        ("FrozenLake-v1", {"reward_range": (0, 1)}, None),
+    ],
+)
+def test_stock_envs_have_a_range_of_returns_where_a_large_reward_comes_once(env_id, keywords, expected):
+    assert SafeAdaptivePG(env_id, **keywords).return_range == pytest.approx(expected)
+
+
+def test_a_budget_that_is_too_small_is_named_early_and_once(recwarn):
+    model = SafeAdaptivePG("LQG1D-v0", reward_range=(-400, 0), seed=0)
+    steps = []
+    model.learn(20_000, lambda *_: steps.append(len(recwarn)) or True).learn(2_000)
+    (warning,) = (each for each in recwarn if "too few for an update" in str(each.message))
+    assert "a tighter return_range" in str(warning.message)
+    assert steps[4_000] == steps[-1]
+    assert "more episodes (most likely" in model.stop_reason

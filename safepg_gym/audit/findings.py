@@ -14,6 +14,7 @@ class Finding(NamedTuple):
     runs: int
     bad_runs: int  # those in which some update lowered the true return
     updates: int  # over all runs
+    is_promised: bool = True  # false where the scenario breaks an assumption on purpose
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -23,7 +24,7 @@ class Finding(NamedTuple):
 
     @property
     def exceeds_delta(self) -> bool:
-        return self.interval[0] > self.delta
+        return self.is_promised and self.interval[0] > self.delta
 
 
 def format_findings(findings: list[Finding]) -> str:
@@ -34,6 +35,7 @@ def format_findings(findings: list[Finding]) -> str:
         lines.append(
             f"{each.scenario:<{width}}  {each.updates:>7,}  {each.bad_runs / each.runs:>8.1%}"
             f"  {low:>5.1%} - {high:>6.1%}  {each.delta:>5g}{'  EXCEEDED' * each.exceeds_delta}"
+            + "  not promised" * (not each.is_promised)
         )
     flagged = sum(finding.exceeds_delta for finding in findings)
     lines.append(

@@ -61,10 +61,17 @@ class Scenario(NamedTuple):
     is_sabotaged: bool = True
     train: Callable[[SafeAdaptivePG], SafeAdaptivePG] = _one_call
     tolerance: float = 0.0
+    is_promised: bool = True
 
     @property
     def name(self) -> str:
         return "; ".join(filter(None, [self.task.name, "bad planner" * self.is_sabotaged, self.twist]))
+
+
+def _windowed(task: tasks.Task, is_sabotaged: bool) -> Scenario:
+    """With no range but the observed window, which cannot allow for a loss that it has not seen."""
+    task = task._replace(keywords=task.keywords | {"reward_range": "observed", "return_range": None})
+    return Scenario(task, "observed window", is_sabotaged, is_promised=False)
 
 
 SCENARIOS = (
@@ -81,6 +88,10 @@ SCENARIOS = (
     Scenario(loopholes.CLIPPING),
     Scenario(loopholes.MASKS),
     Scenario(loopholes.CURRICULUM, train=_in_stages),
+    _windowed(tasks.LQG, is_sabotaged=True),
+    _windowed(tasks.LATE_LOSS, is_sabotaged=True),
+    _windowed(tasks.RARE_LOSS, is_sabotaged=False),
+    _windowed(tasks.CATASTROPHE, is_sabotaged=True),
 )
 
 
@@ -109,12 +120,11 @@ def run_once(scenario: Scenario | TrialScenario, method: str, delta: float, seed
 
 
 def _applies(method: str, scenario: Scenario | TrialScenario) -> bool:
-    if isinstance(scenario, TrialScenario):
+    if isinstance(scenario, TrialScenario) or not scenario.is_promised:
         return method == "betting"
+    # Plain policy gradient has no planner, and a fixed std.
     learns_std = scenario.task.keywords.get("policy_kwargs", {}).get("learn_std")
-    return method != "fixed" or not (
-        scenario.is_sabotaged or learns_std
-    )  # it has no planner, and a fixed std
+    return method != "fixed" or not (scenario.is_sabotaged or learns_std)
 
 
 def run_audit(
@@ -152,6 +162,7 @@ def run_audit(
                 bad_runs, updates = bad_runs + is_bad, updates + count
                 if bar.is_due:
                     bar.show(done, f"{scenario.name}, delta {delta:g}")
-            findings.append(Finding(scenario.name, delta, runs, bad_runs, updates))
+            is_promised = isinstance(scenario, TrialScenario) or scenario.is_promised
+            findings.append(Finding(scenario.name, delta, runs, bad_runs, updates, is_promised))
         next(outcomes, None)  # lets joblib see that it is done
     return findings

@@ -56,10 +56,8 @@ def summarize(
 ) -> Summary:
     episodes, evidence = flatten(chunk), None
     if proposal and proposal.loss_bound:
-        distribution, ranges = (
-            problem.distribution,
-            replace(ranges, window=proposal.window) if proposal.window else ranges,
-        )
+        distribution = problem.distribution
+        ranges = replace(ranges, window=proposal.window) if proposal.window else ranges
         with blas.one_thread():
             features = problem.features(current, proposal.parameters, episodes.features)
             move = distribution.move(current, proposal.parameters, episodes, features)

@@ -54,7 +54,16 @@ def test_true_returns_are_those_of_the_envs(task):
     assert np.mean(returns) == pytest.approx(task.true_return(theta, std), abs=margin)
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.name)
+def test_the_observed_window_fails_on_a_loss_that_it_has_not_seen_and_the_audit_says_so():
+    (finding,) = audit(["rare catastrophe; bad planner; observed window"], runs=20, deltas=[0.05])
+    assert finding.bad_runs > stats.binom.isf(FALSE_ALARM, finding.runs, finding.delta)
+    assert not finding.exceeds_delta
+    assert "not promised" in format_findings([finding])
+
+
+@pytest.mark.parametrize(
+    "scenario", [each for each in SCENARIOS if each.is_promised], ids=lambda scenario: scenario.name
+)
 def test_no_scenario_exceeds_delta(scenario):
     (finding,) = audit([scenario.name], runs=20, deltas=[0.05])
     assert finding.bad_runs <= stats.binom.isf(FALSE_ALARM, finding.runs, finding.delta)

@@ -35,7 +35,8 @@ def format_findings(findings: list[Finding]) -> str:
         lines.append(
             f"{each.scenario:<{width}}  {each.updates:>7,}  {each.bad_runs / each.runs:>8.1%}"
             f"  {low:>5.1%} - {high:>6.1%}  {each.delta:>5g}{'  EXCEEDED' * each.exceeds_delta}"
-            + "  not promised" * (not each.is_promised)
+            + "  not promised"
+            * (not each.is_promised)
         )
     flagged = sum(finding.exceeds_delta for finding in findings)
     lines.append(

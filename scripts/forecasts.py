@@ -1,6 +1,6 @@
 """How far off is the forecast of the episodes that the next update needs?
 
-Each run is stopped every few episodes. Each finite forecast is then set beside the episodes that the update took.
+Each run is stopped every few episodes, and its forecast is set beside the episodes that the update took.
 """
 
 import warnings

@@ -2,7 +2,7 @@
 
     python scripts/league.py Pendulum-v1 Reacher-v5 --algorithms SafeAdaptivePG PPO
 
-Seeds below 1,000 are for tuning (--first 0). Scores are evaluate_policy's, on an env with its usual time limit.
+Seeds below 1,000 are for tuning (--first 0). Scores are from evaluate_policy, with the usual time limit.
 An update is worse if it lowers the sampled policy's discounted return by over three paired standard errors.
 """
 

@@ -1,11 +1,20 @@
 from contextlib import ExitStack, closing
 
+import gymnasium as gym
 import pytest
+from gymnasium.wrappers import TimeLimit
 from hypothesis import settings
 
 # The same examples on every run, and no deadline: a first call may compile a kernel.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_time_limit(monkeypatch):
+    """Importing RL Zoo replaces this class everywhere, and workers could then not unpickle the original."""
+    for module in (gym.wrappers, gym.wrappers.common):
+        monkeypatch.setattr(module, "TimeLimit", TimeLimit)
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ def audit(names, **keywords):
 
 def stepped(task, times):
     model = SafeAdaptivePG(task.make_env(), **task.keywords)
-    return rivals.stepped(model.policy.view(), times * np.array(task.bad_step))
+    return rivals.stepped(model.policy.view(), times * np.array(task.bad_step))[:2]
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_mean_and_floor_on_lqg(lqg, candidate, value, return_range, bound_in_spa
     env, current, steps = lqg
     ranges = Ranges(0.9, 20, None if return_range else (-4.0, 0.0), return_range)
     samples = samples_of(ranges, current, candidate, steps, VALUE_FUNCTIONS[value], bound_in_spans)
-    truth = env.true_return(*candidate) - env.true_return(*current)
+    truth = env.true_return(*candidate[:2]) - env.true_return(*current[:2])
     margin = stats.norm.isf(FALSE_ALARM / 2) * stats.sem(samples)
     assert margin < 0.7 * abs(truth)  # so that a mean of zero would fail
     assert samples.mean() == pytest.approx(truth, abs=margin)

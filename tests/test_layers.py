@@ -42,10 +42,13 @@ def test_a_part_imports_only_from_lower_layers(height, part):
 
 @pytest.mark.parametrize("part", ["core", "certify", "propose", "meta"])
 def test_the_maths_knows_nothing_of_envs_or_sb3(part):
-    assert not {*HEAVY, "gymnasium"} & {path[0] for path in imported_by(part)}
+    barred = {*HEAVY, "gymnasium"} - ({"torch"} if part == "propose" else set())  # which trains networks
+    assert not barred & {path[0] for path in imported_by(part)}
 
 
-@pytest.mark.parametrize("module", ["envs.lqg", "rollouts.parallel", "rollouts.traces", "facts.task"])
+@pytest.mark.parametrize(
+    "module", ["envs.lqg", "rollouts.parallel", "rollouts.traces", "meta.betting", "facts.task"]
+)
 def test_what_workers_run_does_not_load_pytorch(module):
     script = f"import sys, safepg_gym.{module}; print(sorted({HEAVY} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

@@ -11,6 +11,7 @@ from toy_envs import reloaded
 from safepg_gym import SafeAdaptivePG
 from safepg_gym.core.network import Network
 from safepg_gym.propose import network
+from safepg_gym.propose.planner import Planner
 
 
 class Bump(gym.Env):
@@ -53,7 +54,9 @@ def bump_model(**options):
     )
 
 
-def test_all_layers_move_and_every_update_gains():
+def test_all_layers_move_and_every_update_gains(monkeypatch):
+    directions = Planner._directions  # the last is the network's, where there is one
+    monkeypatch.setattr(Planner, "_directions", lambda *arguments: directions(*arguments)[-1:])
     model = bump_model()
     model.return_range = "observed"
     returns = [true_return(model)]

@@ -49,7 +49,7 @@ def fitted(policy, seed):
     """The value function of ``POLICY`` and the scored sample, from episodes of ``policy``."""
     pool = Pool(TUNING)
     pool.add(run(policy, np.random.default_rng(seed)), policy)
-    sample = pool.sample(PROBLEM.distribution, POLICY)
+    sample = pool.sample(PROBLEM, POLICY)
     function = value.fit(PROBLEM, sample, TUNING)
     return function, score(PROBLEM, POLICY, sample, function(sample.episodes), TUNING)
 
@@ -70,10 +70,10 @@ def assert_unbiased(estimates, truth, precision):
 def true_gradient():
     """In the planner's layout: theta in units of std, then log std."""
     nudged = (
-        [unclipped_return(PLANT, *POLICY.moved(0.0, way * nudge), GAMMA, HORIZON) for way in (1, -1)]
+        [unclipped_return(PLANT, *POLICY.moved(0.0, way * nudge)[:2], GAMMA, HORIZON) for way in (1, -1)]
         for nudge in 1e-5 * np.eye(2)
     )
-    for_theta = POLICY.std[:, None] * unclipped_gradient(PLANT, *POLICY, GAMMA, HORIZON)
+    for_theta = POLICY.std[:, None] * unclipped_gradient(PLANT, *POLICY[:2], GAMMA, HORIZON)
     return np.append(for_theta, [(above - below) / 2e-5 for above, below in nudged])
 
 
@@ -105,7 +105,7 @@ def test_the_gradient_s_standard_errors_match_its_scatter(fits):
 def test_the_value_function_is_right_at_usual_states(fits, time):
     states = np.array([[0.5, 0.0], [1.5, 0.5], [0.0, -1.0], [1.0, -1.0]])
     truth = [
-        unclipped_return(PLANT._replace(start_low=each, start_high=each), *POLICY, GAMMA, HORIZON - time)
+        unclipped_return(PLANT._replace(start_low=each, start_high=each), *POLICY[:2], GAMMA, HORIZON - time)
         for each in states
     ]
     probes = Episodes(states.astype(np.float32), None, None, np.full(len(states), time), None)

@@ -35,7 +35,7 @@ from safepg_gym.loop import learner
 
 
 def as_lists(history):
-    return [[np.asarray(field).tolist() for field in record] for record in history]
+    return [[np.asarray(field).tolist() for field in (*record[:-1], *record.hidden)] for record in history]
 
 
 @pytest.mark.parametrize(

@@ -220,11 +220,9 @@ def test_a_controller_keeps_the_normalisation_of_its_training():
 def test_from_controller_improves_a_weak_gain_by_its_true_return():
     env = gym.make("LQG1D-v0")
     model = SafeAdaptivePG.from_controller(lambda state: -0.1 * state, env, std=0.5, seed=0)
-    weights = [0, *(record.theta for record in model.learn(total_episodes=1_500).history)]
-    assert len(weights) > 1
-    assert (
-        np.diff([env.unwrapped.true_return(np.add([[-0.1, 0]], each), 0.5) for each in weights]) > 0
-    ).all()
+    policies = [(0, 0.5), *((each.theta, each.std) for each in model.learn(total_episodes=1_500).history)]
+    returns = [env.unwrapped.true_return(np.add([[-0.1, 0]], theta), std) for theta, std in policies]
+    assert np.diff(returns).min() > 0
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def make_collector(
     if hooks.on_step:
         if n_jobs not in (None, 1):
             warnings.warn(
-                "A callback sees every step, so n_jobs is not used. See learn(on_update=...).", stacklevel=4
+                "A callback sees every step, so n_jobs is not used. See learn(on_update=...).", stacklevel=5
             )
     elif given and type(given.unwrapped) is LQGEnv and isinstance(head, BoxHead) and head.is_linear:
         with joblib.parallel_config("threading"):

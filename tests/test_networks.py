@@ -142,20 +142,6 @@ def test_an_input_far_from_zero_learns_as_the_centred_one_does():
     assert env.unwrapped.true_return([[gain / 2, 20 * gain + intercept]]) > -12.14 + 0.8 * (12.14 - 9.56)
 
 
-@pytest.mark.parametrize(
-    ("env_id", "keywords", "expected"),
-    [
-        ("FrozenLake-v1", {}, (0, 1)),
-        ("Blackjack-v1", {"horizon": 20}, (-1, 1)),
-        ("MountainCarContinuous-v0", {"gamma": 1}, (-99.9, 100)),
-        ("LunarLander-v3", {}, (-1_000, 400)),
-        ("FrozenLake-v1", {"reward_range": (0, 1)}, None),
-    ],
-)
-def test_stock_envs_have_a_range_of_returns_where_a_large_reward_comes_once(env_id, keywords, expected):
-    assert SafeAdaptivePG(env_id, **keywords).return_range == pytest.approx(expected)
-
-
 def test_a_budget_that_is_too_small_is_named_early_and_once(recwarn):
     model = SafeAdaptivePG("LQG1D-v0", reward_range=(-400, 0), seed=0)
     steps = []

@@ -36,5 +36,5 @@ def stock_rewards(env: Any, one_step: Range) -> Rewards | None:
     if name == "BipedalWalker":
         return Rewards((-one_step[1], one_step[1]), (one_step[0], 0))
     if name == "LunarLander" and env.gravity == -10 and not env.enable_wind:
-        return Rewards(one_step, one_step, ((-1_000, 400), (-10_000, 400)))
+        return Rewards(one_step, one_step, ((-2_000, 400), (-10_000, 400)))
     return None

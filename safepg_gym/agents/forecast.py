@@ -4,9 +4,9 @@ import math
 
 from safepg_gym.meta.protocol import Problem, Status
 
-# The episodes that an update really took, over those forecast for it, lay in this range in 8 cases of 10.
-# `python scripts/forecasts.py` measures it.
-ERROR = (0.5, 4.0)
+# The episodes that an update really took, over those forecast for it, lay in this range in at least
+# 8 cases of 10 on each task of `python scripts/forecasts.py`.
+ERROR = (0.35, 2.6)
 
 
 def episodes_left(status: Status) -> float:

@@ -24,7 +24,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from safepg_gym import SafeAdaptivePG
 
 PRESETS = Path(__file__).parent.parent / "agents" / "safepg.yml"
-JUDGED_EPISODES = {"CartPole-v1": 100, "Pendulum-v1": 100, "Acrobot-v1": 30, "InvertedPendulum-v5": 10}
+JUDGED_EPISODES = {"CartPole": 100, "Pendulum": 100, "Acrobot": 30, "LunarLander": 30, "InvertedPendulum": 10}
 
 
 class Reached(Exception):
@@ -96,7 +96,7 @@ def lqg1d_std(seed: int) -> dict:
 
 def stock(env_id: str, target: float, steps: int, seed: int, deterministic: bool = False, **options) -> dict:
     model = SafeAdaptivePG(options.pop("policy", "MlpPolicy"), gym.make(env_id), seed=seed, **options)
-    score = partial(sampled_return, model, env_id, JUDGED_EPISODES[env_id], deterministic)
+    score = partial(sampled_return, model, env_id, JUDGED_EPISODES[gym.spec(env_id).name], deterministic)
     return race(model, score, {f"{target:g}": target}, total_timesteps=steps)
 
 
@@ -147,7 +147,7 @@ TASKS = {
     "lqg1d": (lqg1d, 200),
     "lqg1d-std": (lqg1d_std, 20),
     "plants": (plants, 32),
-    "plants-natural": (partial(plants, update="natural"), 32),
+    "plants-coordinate": (partial(plants, update="coordinate"), 32),
     "cartpole": (partial(stock, "CartPole-v1", 475, 1_000_000, deterministic=True), 10),
     "cartpole-sampled": (partial(stock, "CartPole-v1", 475, 3_000_000), 10),
     "cartpole-script": (sb3_script, 10),
@@ -156,12 +156,11 @@ TASKS = {
     "pendulum-plain": (partial(stock, "Pendulum-v1", -300, 60_000 * 200), 1),
     "acrobot-plain": (partial(stock, "Acrobot-v1", -150, 2_000_000), 1),
     "mujoco-plain": (partial(stock, "InvertedPendulum-v5", 950, 1_000_000, deterministic=True), 3),
-    "lake-plain-returns": (partial(frozen_lake, return_range=(0, 1)), 10),
-    "lake-plain-rewards": (partial(frozen_lake, reward_range=(0, 1), **PATIENT), 10),
-    "lake-mlp-returns": (partial(frozen_lake, policy="MlpPolicy", return_range=(0, 1)), 10),
-    "lake-mlp-rewards": (partial(frozen_lake, policy="MlpPolicy", reward_range=(0, 1)), 10),
-    "lake-returns": (partial(frozen_lake, update="natural", return_range=(0, 1), **PATIENT), 10),
-    "lake-rewards": (partial(frozen_lake, update="natural", reward_range=(0, 1), **PATIENT), 10),
+    "lander-plain": (partial(stock, "LunarLander-v3", 200, 1_000_000), 1),
+    "lake": (frozen_lake, 10),
+    "lake-rewards": (partial(frozen_lake, reward_range=(0, 1), **PATIENT), 10),
+    "lake-mlp": (partial(frozen_lake, policy="MlpPolicy"), 10),
+    "lake-mlp-rewards": (partial(frozen_lake, policy="MlpPolicy", reward_range=(0, 1)), 5),
 }
 
 

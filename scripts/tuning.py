@@ -81,9 +81,9 @@ def make_seasonal_rule(extra: np.ndarray) -> Callable:
 
 
 PROBLEMS = {
-    "Heater": Problem(heater.make_env, heater.make_pid, heater.GAINS, 500, 2_000, {}),
+    "Heater": Problem(heater.make_env, heater.make_pid, heater.GAINS, 500, 1_000, {}),
     "Reservoir": Problem(
-        reservoir.make_env, reservoir.make_rule, reservoir.START, 500, 2_000, {"scale": reservoir.SCALE}
+        reservoir.make_env, reservoir.make_rule, reservoir.START, 500, 10_000, {"scale": reservoir.SCALE}
     ),
     "Motor": Problem(
         *(make_motor, CurrentLoop, {"kp": 0.17, "ki": 0.014, "forward": 1.1}, 1_000, 200),
@@ -94,7 +94,7 @@ PROBLEMS = {
         {"return_range": (-1_000, 1_500), "limits": [Limit(backlog, at_most=0)]},
     ),
     "Reservoir, 24 parameters": Problem(
-        *(reservoir.make_env, make_seasonal_rule, {"extra": np.zeros((12, 2))}, 2_000, 2_000),
+        *(reservoir.make_env, make_seasonal_rule, {"extra": np.zeros((12, 2))}, 2_000, 4_000),
         {"scale": {"extra": 0.1}},
     ),
 }

@@ -1,5 +1,7 @@
 """The worked examples in envs/, and the judge that the scripts measure them with."""
 
+import runpy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,9 +10,10 @@ from gymnasium.utils.env_checker import check_env as gymnasium_check_env
 from judge import ENV_SEED, Change, Copies, Judge
 from scipy import stats
 from stable_baselines3.common.env_checker import check_env as sb3_check_env
+from tuning import PROBLEMS, measure
 from warm_start import Pendulums
 
-from envs import reservoir
+from envs import heater, reservoir
 from safepg_gym import SafeAdaptivePG
 
 FALSE_ALARM = 1e-4
@@ -49,6 +52,16 @@ def test_declared_ranges_hold_under_extreme_actions(example):
     if hasattr(task, "return_range"):
         returns = [each @ task.gamma ** np.arange(len(each)) for each in episodes]
         assert task.return_range[0] <= min(returns) <= max(returns) <= task.return_range[1]
+
+
+@pytest.mark.parametrize(("name", "module"), [("Heater", heater), ("Reservoir", reservoir)])
+def test_each_example_script_releases_a_true_gain(name, module, capsys):
+    tuner, problem = runpy.run_path(module.__file__, run_name="__main__")["tuner"], PROBLEMS[name]
+    assert "Proved" in capsys.readouterr().out
+    before, after = (
+        measure(problem._replace(sample=300), each)[0] for each in (problem.start, tuner.parameters)
+    )
+    assert after > before + 1
 
 
 def test_floods_are_rare_under_the_rule_of_thumb():

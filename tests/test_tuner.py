@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -154,6 +155,36 @@ def test_a_failure_in_a_trial_abandons_it_and_keeps_the_release(fault):
     assert (tuner.parameters, tuner.outstanding, tuner._referee.trial) == (kept, [], None)
     assert tuner._referee.gate.level < level
     assert len(tuner.learn(1_000).history) > 1
+
+
+def test_ctrl_c_at_any_line_loses_no_release_and_the_run_goes_on(tmp_path):
+    rng, tuner = random.Random(0), tuned(max_loss=100, assume_independent=True)
+    learn, kept = tuner._runner.run.__code__, []
+
+    def trace(frame, event, _):
+        nonlocal lines
+        if "/safepg_gym/" not in frame.f_code.co_filename.replace("\\", "/"):
+            return None
+        is_running = frame.f_code is not learn and tuner._out
+        if event == "line" and is_running and (lines := lines - 1) == 0:
+            raise KeyboardInterrupt
+        return trace
+
+    for _ in range(40):
+        lines = rng.randrange(1, 6_000)
+        sys.settrace(trace)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                tuner.learn(10_000)
+        finally:
+            sys.settrace(None)
+        assert tuner.history[: len(kept)] == kept
+        assert not tuner.outstanding
+        kept = tuner.history
+    tuner.save(tmp_path / "tuner.json")
+    tuner = SafeTuner.load(tmp_path / "tuner.json", setting, dial()).learn(600)
+    assert tuner.parameters["x"] == pytest.approx(0.8, abs=0.15)
+    assert len(tuner.exposure.queue) <= 1
 
 
 def test_a_refuted_range_stays_refuted(tmp_path):

@@ -82,7 +82,7 @@ class _Reckless(SafeTuner):
 
     def _consider_trial(self, remaining: float) -> None:
         costs = [0.0] * len(self._referee.terms.limits)
-        self._referee.open([self._rng.random() + 1], [([0.0, *costs], [1.0, *costs])])
+        self._open([self._rng.random() + 1], [([0.0, *costs], [1.0, *costs])])
         self._planned = 0
 
 

@@ -320,12 +320,12 @@ class CertifiedEvalCallback(EvalCallback):
             with frozen(self.eval_env, self._incumbent.statistics):
                 self._player.require_repeatable(script)
             self._script, self._scripted = script, self._incumbent
-        referee, played = self._referee, list[Outcome]()
+        referee, played, first = self._referee, list[Outcome](), self.num_steps
         referee.open(candidate, candidate.pairs_with(self._incumbent) or self._smallest_gain())
         try:
             while referee.trial and not referee.is_certified:
                 played += self._play_pairs(candidate)
-                most = self._left / self._pair_steps(candidate)
+                most = self._left * len(played) / (self.num_steps - first)  # pairs that can be paid for
                 if (
                     referee.trial
                     and not referee.is_certified

@@ -95,7 +95,7 @@ class Comparison(Desk):
         if self._terms.is_observed and self.num_episodes < _PILOT_EPISODES:
             return self._order(("old", "new")[self._issued % 2], self._new_seed())
         if not self._referee.trial:
-            self._referee.open("new")
+            self._open("new")
             self._follow(self._referee.trial)
         return self._order_pair()
 

@@ -47,11 +47,15 @@ class Exposure:
         self.violations += is_violation
         if name in self.results:
             self.results[name] = [value]
-            while self.queue and self.results[self.queue[0]]:
-                self.returns += self.results.pop(self.queue.popleft())
+            self._count_in_order()
         elif value is not None:
             self.earned += value
             self.unknown -= 1
+
+    def give_up(self, waiting: list[str]) -> None:
+        """Count as lost each of the original's episodes that has no result, and is not still to be run."""
+        self.results = {name: self.results.get(name) or [None] * (name not in waiting) for name in self.queue}
+        self._count_in_order()
 
     def allows(self, max_loss: float, bounds: Range, delta: float, episodes: int = 1) -> bool:
         """Whether (k + 1)·Ū − S − low ≤ max_loss. An older Ū still holds, so it is renewed at need."""
@@ -86,6 +90,10 @@ class Exposure:
         self = cls(**fields)
         self.log, self.queue = list(map(Played._make, self.log)), deque(self.queue)
         return self
+
+    def _count_in_order(self) -> None:
+        while self.queue and self.results[self.queue[0]]:
+            self.returns += self.results.pop(self.queue.popleft())
 
     def _worst(self, bound: float, low: float, episodes: int) -> float:
         return (self.others + episodes) * bound - self.earned - (self.unknown + episodes) * low

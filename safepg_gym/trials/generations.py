@@ -60,6 +60,10 @@ class Generations:
         else:
             self.seeds.append(fresh_seed)
 
+    def start_over(self) -> None:
+        """Forget what this generation has played so far."""
+        self.slots, self.rows, self.seeds, self.issued = {}, [], [], 0
+
     def issue(self, name: str) -> None:
         if self.wanted > 0:
             self.slots[name] = self.issued
@@ -95,9 +99,11 @@ class Generations:
         seeds, self.seeds = self.seeds, []
         for start, seed in zip(range(0, len(rows), self.width), seeds, strict=False):
             returns = [row[0] for row in rows[start + MEMBERS : start + self.width] if row]
-            if rows[start] and returns:
+            if (incumbent := rows[start + INCUMBENT]) and returns:
                 self.spreads = [*self.spreads[-_SPREADS:], spread := float(np.std(returns))]
-                if spread > _HARD * np.median(self.spreads):
+                # Where the incumbent fails too, playing again would only add to the losses.
+                is_avoidable = incumbent[0] > (min(returns) + max(returns)) / 2
+                if is_avoidable and spread > _HARD * np.median(self.spreads):
                     self.hard_seeds = [[seed, _REPEATS], *self.hard_seeds][:_HARD_SEEDS]
 
     def _advance(self, rows: list[Row | None], numbers: int) -> None:

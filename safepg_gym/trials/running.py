@@ -62,10 +62,8 @@ class Runner:
                 orders.append(order)
             for order, outcome in zip(orders, self._play(orders, actor_of), strict=True):
                 desk._take(order, outcome)
-        except BaseException:
-            desk._referee.gate.abandon("an episode failed or was interrupted")
-            for ticket in desk.outstanding:
-                desk.lose(ticket)
+        except BaseException as error:
+            desk._recover(is_interrupted=not isinstance(error, Exception))
             raise
         return len(orders)
 

@@ -13,7 +13,7 @@ import numpy as np
 from safepg_gym import checks
 from safepg_gym.certify.ledger import Event, Ledger
 from safepg_gym.trials.limits import told_costs
-from safepg_gym.trials.referee import Outcome, Referee, Row, Trial
+from safepg_gym.trials.referee import Outcome, Pair, Referee, Row, Trial
 from safepg_gym.trials.terms import Terms
 
 
@@ -89,6 +89,12 @@ class Desk(ABC):
         mark = hashlib.sha256(repr((seed, policy, point)).encode()).hexdigest()[:6]
         return Order(f"{self._issued}-{mark}", seed, policy, point)
 
+    def _open(self, candidate: Any, screening: Sequence[Pair] = ()) -> None:
+        """Begin a trial, in which no earlier ticket counts."""
+        self._pairs.clear()
+        self._rows.clear()
+        self._referee.open(candidate, screening)
+
     def _order_pair(self, old: list[float] | None = None, new: list[float] | None = None) -> Order:
         """Both policies on a fresh seed, in random order, so that a drifting plant favours neither."""
         seed, sides = self._new_seed(), [("old", old), ("new", new)]
@@ -123,6 +129,12 @@ class Desk(ABC):
             while self._referee.trial and self._pairs and all(map(self._rows.get, self._pairs[0])):
                 self._referee.add(*(self._rows.pop(name) for name in self._pairs.popleft()))  # type: ignore[arg-type]
                 self._after_pair()
+
+    def _recover(self, is_interrupted: bool) -> None:
+        """After an error in the tickets' runner, none of them will be told."""
+        self._referee.gate.abandon("an episode failed or was interrupted")
+        for order in list(self._out.values()):
+            self._take(order, None)
 
     @contextmanager
     def _abandoning(self) -> Iterator[None]:

@@ -355,7 +355,7 @@ class SafeTuner(Desk):
         if (is_due and is_ripe) or (
             is_cheap and searched >= PACING.search_ratio * 2 * self._referee.forecast(pairs)[0]
         ):
-            self._referee.open(self._space.point(self._generations.search.candidate), usual)
+            self._open(self._space.point(self._generations.search.candidate), usual)
             self._planned = cost / 2
 
     def _after_pair(self) -> None:
@@ -391,6 +391,12 @@ class SafeTuner(Desk):
         is_violation = any(cost > limit.at_most for cost, limit in costs)
         self.exposure.tell(order.id, self.num_episodes, outcome and outcome.value, is_violation)
         self._generations.tell(order.id, outcome and outcome.row, 1 + len(limits))
+
+    def _recover(self, is_interrupted: bool) -> None:
+        if is_interrupted:  # at any line, so the books may be half written
+            self._generations.start_over()
+        super()._recover(is_interrupted)
+        self.exposure.give_up(waiting=[order.id for order in self._waiting])
 
     def _actor(self, order: Order) -> Actor:
         return self._example._replace(fresh=partial(_fresh, self._make, self._space.named(order.point)))

@@ -34,7 +34,8 @@ class Pacing(NamedTuple):
 
     search_ratio: float = 4.0  # once the search has cost so many times what the trial would
     margin: float = 2.1  # or once the budget holds no more than so many times the trial,
-    least_search: float = 0.25  # if the search has had this share of it
+    least_search: float = 0.25  # if the search has had this share of it,
+    generations: int = 10  # or so many generations for each parameter, and for one more
     patience: float = 3.0  # it is abandoned if its rest looks so many times as long as was planned
 
 
@@ -347,14 +348,14 @@ class SafeTuner(Desk):
             return
         hopeful = self._referee.forecast(usual, errors=2)
         cost = 2 * max([self._referee.forecast(usual)[0], *hopeful[1:]])
-        if cost == math.inf or 2 * max(hopeful) > remaining:
+        # The forecast is rough, and a trial that does not fit goes on in the next call.
+        if cost == math.inf or max(hopeful) > remaining:
             return
         is_due = remaining <= PACING.margin * cost + self._generations.wanted
-        is_ripe = searched >= PACING.least_search * (searched + remaining)
-        is_cheap = searched >= PACING.search_ratio * cost
-        if (is_due and is_ripe) or (
-            is_cheap and searched >= PACING.search_ratio * 2 * self._referee.forecast(pairs)[0]
-        ):
+        enough = PACING.generations * (len(self._space.start) + 1) * self._generations.width
+        is_ripe = searched >= min(PACING.least_search * (searched + remaining), enough)
+        is_cheap = searched >= PACING.search_ratio * max(cost, 2 * self._referee.forecast(pairs)[0])
+        if (is_due and is_ripe) or is_cheap:
             self._open(self._space.point(self._generations.search.candidate), usual)
             self._planned = cost / 2
 

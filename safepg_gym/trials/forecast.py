@@ -5,7 +5,11 @@ import math
 import numpy as np
 
 from safepg_gym.certify.paired import PRIOR
-from safepg_gym.certify.wealth import log_growth
+from safepg_gym.certify.wealth import STAKES, log_growth
+
+# With no screening to follow, more goes to middling stakes, which suit noisy returns such as successes.
+_SPREAD = np.gradient(STAKES) / np.sqrt(STAKES) * np.where(STAKES > 0.03, 1, 0.2)
+BLIND = 0.84 * _SPREAD / _SPREAD.sum() + 0.16 * np.eye(len(STAKES))[-1]
 
 
 def growth(samples: np.ndarray, loss_bounds: np.ndarray, errors: float = 0.0) -> np.ndarray:

@@ -173,7 +173,7 @@ class Referee:
 
     def _priors(self, screening: Sequence[Pair]) -> list[np.ndarray]:
         low, high = self.bounds
-        plain = [PRIOR[None], *[np.ones((2, len(STAKES))) * PRIOR / 2] * len(self._at_most)]
+        plain = [forecast.BLIND[None], *[np.ones((2, len(STAKES))) * PRIOR / 2] * len(self._at_most)]
         if not len(screening):
             return plain
         claims, samples = self._claims(high - low, plain).values(), self._samples(screening, (low, high))

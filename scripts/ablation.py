@@ -44,6 +44,7 @@ ABLATIONS = {
     "caution": ({"caution": 0.0}, "lake", 12),
     "age-decay": ({"age_decay": 1.0}, "cartpole", 48),
     "overshoot": ({"overshoots": (1.0,)}, "plants-coordinate", 24),
+    "confidence": ({"model_error": 1e9}, "lake", 24),
     "early-steps": ({"min_discount": 0.0}, "lqg1d", 32),
 }
 

@@ -125,7 +125,6 @@ def _betting(state: dict[str, Any], tolerance: Any, was_normalized: bool) -> dic
         phase = {"name": "Testing" if state["candidate"] else "Planning", "fields": {"episodes": owed}}
     if proposal := state["candidate"]:
         old, proposal["loss_bound"] = state["test"], proposal.pop("floor")
-        del proposal["confidence"]
         wealth = {
             "loss_bounds": np.array([proposal["loss_bound"]]),
             "scores": old["scores"][None],

@@ -239,13 +239,14 @@ class Betting(MetaOptimizer):
         if self.problem.max_std:
             std = np.minimum(proposal.parameters.units, self.problem.max_std)
             proposal = proposal._replace(parameters=proposal.parameters._replace(std=std))
-        hint = None if proposal.growth is None else proposal.growth * self._proposer.tuning.hint_episodes
+        hint = None if proposal.growth is None else proposal.growth * proposal.confidence
         wealth = self.wealth_class.start(loss_bound, tolerance=self._tolerance, hint=hint)
         self._gate.open(proposal._replace(loss_bound=loss_bound), {GAIN: wealth})
 
     def _episodes_left(self) -> float:
+        assert self._gate.candidate
         wealth = self._gate.claims[GAIN]
-        growth = wealth.scores.max() / (self._proposer.tuning.hint_episodes + wealth.count)
+        growth = wealth.scores.max() / (self._gate.candidate.confidence + wealth.count)
         return (-math.log(self._gate.level) - wealth.log_wealths.item()) / growth if growth > 0 else math.inf
 
     def _is_exhausted(self) -> bool:

@@ -23,6 +23,7 @@ class Forecast(NamedTuple):
     gain: float
     error: float  # the gain's standard error
     loss_bound: float
+    variance: float  # of a gain sample
     growth: np.ndarray  # of log wealth an episode, at each stake
     merit: float  # what the search maximises
 
@@ -110,9 +111,9 @@ class LineSearch:
         @cache
         def with_bound(index: int) -> Forecast:
             bound = bounds[index] * rehearsal.span
-            growth = rehearsal.growth(simulated, bound, gain)
+            variance, growth = rehearsal.outcome(simulated, bound, gain)
             merit = (gain / rehearsal.span) ** self._tuning.gain_exponent * growth.max()
-            return Forecast(self._direction, length, gain, error, bound, growth, np.fmax(merit, 0))
+            return Forecast(self._direction, length, gain, error, bound, variance, growth, np.fmax(merit, 0))
 
         # The best loss bound changes little from one length to the next, so climb from the last.
         index = self._bound_index

@@ -67,7 +67,9 @@ class Planner(Proposer):
             more = in_hand * min(max(math.sqrt(shortfall) - 1, tuning.min_planning_growth), 1)
             return Plan(None, test_episodes, self._request(more, sums))
         self._last_step = forecast.length
-        hints = value_function, forecast.loss_bound, forecast.growth
+        gain_variance = forecast.error**2 + (tuning.model_error * forecast.gain) ** 2
+        confidence = min(max(forecast.variance / gain_variance, tuning.min_confidence), test_episodes)
+        hints = value_function, forecast.loss_bound, forecast.growth, confidence
         candidate = stepped(current, direction, forecast.length)
         return Plan(Proposal(candidate, direction.coordinate, *hints, ranges.window), test_episodes)
 

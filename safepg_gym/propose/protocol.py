@@ -21,6 +21,7 @@ class Proposal(NamedTuple):
     value: ValueFunction | NeuralValue | None = None  # the guess that the hedge follows
     loss_bound: float | None = None  # B, at least the span of returns
     growth: np.ndarray | None = None  # of log wealth an episode, forecast for each stake
+    confidence: float = 30.0  # how many of the test's own episodes that forecast is worth
     window: tuple[float, float] | None = None  # no hint: with an observed range, its margins about `value`
 
     def state(self) -> dict[str, Any]:

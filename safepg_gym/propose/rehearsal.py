@@ -73,8 +73,8 @@ class Rehearsal:
         shares = shares if self._tuning.uneven_gain else np.ones_like(shares)
         return Simulated(ratios, weights, shares / (weights @ shares))
 
-    def growth(self, simulated: Simulated, loss_bound: float, gain: float) -> np.ndarray:
-        """The growth of log wealth an episode at each stake."""
+    def outcome(self, simulated: Simulated, loss_bound: float, gain: float) -> tuple[float, np.ndarray]:
+        """The gain samples' variance, and the growth of log wealth an episode at each stake."""
         ratios, weights, gain_shares = simulated
         lengths = self._episodes.lengths
         samples, _ = gain_samples(ratios, self._intervals, self._return_guesses, lengths, loss_bound)
@@ -84,7 +84,9 @@ class Rehearsal:
         # The simulation shows the samples' spread well, but their mean is known far better: correct to it.
         mean = gain + self._tolerance
         correction = STAKES * (mean - weights @ samples) / (loss_bound + STAKES * mean)
-        return weights @ log_growth(samples, loss_bound) + correction
+        return float(weights @ (samples - weights @ samples) ** 2), weights @ log_growth(
+            samples, loss_bound
+        ) + correction
 
 
 def _tilted(weights: np.ndarray, samples: np.ndarray, rise: float) -> np.ndarray:

@@ -111,7 +111,8 @@ class Tuning:
     leeway: float = 0.8  # a test begins only if it should end within this share of `max_batch_size`
 
     # Pacing a test
-    hint_episodes: float = 30.0  # how many of a test's own episodes the forecast stakes are worth
+    model_error: float = 0.3  # the share by which a forecast gain may err, beyond its standard error
+    min_confidence: float = 30.0  # the fewest of a test's own episodes that the forecast stakes are worth
     default_loss_bound: float = 1.5  # B / span, for a proposal that gives none
     request_share: float = 1 / 3  # ask for this share of the episodes that a test seems still to need,
     min_request_share: float = 1 / 30  # but at least this share of its forecast,

@@ -1,4 +1,4 @@
-# Presets for the default meta-optimizer, in RL Zoo's format.
+# Presets with proved ranges, in RL Zoo's format.
 
 LQG1D-v0:
   policy: LinearPolicy
@@ -7,7 +7,6 @@ LQG1D-v0:
 LQG-v0:
   policy: LinearPolicy
   n_timesteps: 1000000
-  update: natural
 
 CartPole-v1:
   policy: MlpPolicy

@@ -18,6 +18,7 @@ from safepg_gym.seeding import global_state, seed_globals
 # A start that is drawn at random looks scheduled with probability at most 2 / 4**12.
 _TRIES = 12
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random)
+_GLOBALS = (("np.random", np.random), ("random", random))
 
 
 def seed_all(env: gym.Env | None, seed: int) -> None:
@@ -33,7 +34,8 @@ def seed_copy(env: gym.Env, seeds: dict[tuple[int, int], int]) -> None:
 
 def global_states(envs: Sequence[gym.Env]) -> str:
     """Changes when anything that ``seed_all`` seeds is drawn from."""
-    return digest([global_state(), *(_state(each.np_random) for each in _leaves(_spaces(envs[:1])))])
+    generators = (np.random, random, *(each.np_random for each in _leaves(_spaces(envs[:1]))))
+    return digest([global_state()[2], *map(_state, generators)])
 
 
 def states(env: gym.Env) -> dict[str, str]:
@@ -69,15 +71,13 @@ def unseeded_fault(env: gym.Env, seed: int) -> str | None:
 
 def _start(env: gym.Env, seed: int | None) -> dict[str, Any]:
     """The first observation, the env's numeric attributes and its generators, part by part."""
-    for generator in (np.random, random, *(each for _, each in _held(env))):
+    for _, generator in (*_GLOBALS, *_held(env)):
         generator.random()  # as an episode would
-    observation = env.reset(seed=seed)[0]
+    observation, generators = env.reset(seed=seed)[0], (*_held(env), *_GLOBALS)
     numbers = {f"observation[{i}]": f"{each:.5g}" for i, each in enumerate(observed_numbers(observation))}
     for layer in layers(env):
         numbers |= {f"attribute {name}": v for name, v in vars(layer).items() if type(v) in (int, float)}
-    held = {f"generator {name!r}": state for name, state in states(env).items()}
-    names = ("generator 'np.random'", "generator 'random'")
-    return numbers | held | {name: digest(state) for name, state in zip(names, global_state(), strict=False)}
+    return numbers | {f"generator {name!r}": _state(generator) for name, generator in generators}
 
 
 def _spaces(envs: Sequence[gym.Env]) -> list[gym.Space]:
@@ -113,4 +113,9 @@ def _within(owner: Any, depth: int) -> Iterator[tuple[str, Any]]:
 def _state(generator: Any) -> str:
     if isinstance(generator, np.random.Generator):
         return digest(generator.bit_generator.state)
-    return digest(generator.getstate() if isinstance(generator, random.Random) else generator.get_state())
+    # Python's state is 625 integers, which `digest` would take one by one.
+    return (
+        str(hash(generator.getstate()[1]))
+        if hasattr(generator, "getstate")
+        else digest(generator.get_state())
+    )

@@ -29,11 +29,14 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 
 @contextmanager
 def ctrl_c_after(seconds):
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    previous, hook = signal.signal(signal.SIGALRM, signal.default_int_handler), sys.unraisablehook
+    # Python ignores one that lands in a finalizer, so press again.
+    sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 0.002, 2)
     try:
-        signal.setitimer(signal.ITIMER_REAL, seconds, 2)  # again, as Python ignores one in a finalizer
+        signal.setitimer(signal.ITIMER_REAL, seconds, 2)
         yield
     finally:
+        sys.unraisablehook = hook
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
 
@@ -133,7 +136,7 @@ def test_ctrl_c_ends_each_command_with_130(tmp_path, monkeypatch, command):
     assert main(["train", "LQG1D-v0", "--method", "bernstein", "--episodes", "1e4", "--out", "run"]) == 0
     for module in ("audit", "plots", "reproduce", "cli.evaluation"):
         importlib.import_module(f"safepg_gym.{module}")
-    for seconds in (0.03, 0.06, 0.1):
+    for seconds in (0.01, 0.02, 0.03) if command.startswith("plot") else (0.03, 0.06, 0.1):
         with ctrl_c_after(seconds):
             assert main(command.split()) == 130
 

@@ -51,6 +51,12 @@ def test_format_1_opens_whole_and_goes_on_learning(name, through_format_2):
     assert not model.ledger.of("env changed") + model.ledger.of("weights set")
 
 
+def test_a_format_1_model_keeps_its_coordinate_steps():
+    model = SafeAdaptivePG.load(FORMAT_1 / "softmax.zip")
+    assert model.theta.size > 4  # so a new model would take natural steps
+    assert model.update == reloaded(model).update == "coordinate"
+
+
 def test_format_1_finishes_its_test():
     """Saved in mid-test, after ``SafeAdaptivePG(gym.make("LQG1D-v0"), seed=0).learn(total_episodes=350)``."""
     env = gym.make("LQG1D-v0")

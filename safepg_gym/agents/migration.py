@@ -77,7 +77,7 @@ def upgrade(data: dict[str, Any], run: dict[str, Any], weights: dict[str, Any]) 
         state = _batch_method(state)
     theta, std = learner["parameters"] or (weights["policy"].get(name) for name in ("theta", "std"))
     return {
-        "settings": settings,
+        "settings": settings | {"update": problem.update},  # whose default has changed
         "task": {
             name: getattr(problem, name) for name in ("gamma", "horizon", "reward_range", "return_range")
         },

@@ -93,7 +93,7 @@ class Judge:
         """Take ``start`` through the updates of its twin: its returns at first, then after each."""
         returns = [self.returns(start.policy)]
         for record in history:
-            start.policy.assign(Parameters(record.theta, record.std))
+            start.policy.assign(Parameters(record.theta, record.std, record.hidden))
             returns.append(self.returns(start.policy))
         return returns
 

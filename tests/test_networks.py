@@ -6,6 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit, TransformObservation
+from judge import Copies, Judge
 from toy_envs import reloaded
 
 from safepg_gym import SafeAdaptivePG
@@ -68,6 +69,13 @@ def test_all_layers_move_and_every_update_gains(monkeypatch):
     returns += [true_return(loaded, record) for record in model.history]
     assert np.diff(returns).min() > 0
     assert returns[-1] > returns[0] / 4
+
+
+def test_the_benchmarks_judge_replays_the_hidden_layers_too():
+    trained, twin = bump_model().learn(total_episodes=400), bump_model()
+    assert not twin.policy.view().shares_network(trained.policy.view())
+    Judge(Copies(Bump, 2), gamma=1).replay(twin, trained.history)
+    assert twin.policy.view().same_as(trained.policy.view())
 
 
 def test_a_network_can_stay_frozen():

@@ -56,9 +56,13 @@ class Gate(Generic[Candidate]):
         peak = min((wealth.peak for wealth in self.claims.values()), default=0.0)
         return min(peak / -float(np.log(self.level)), 1.0)
 
+    @property
+    def is_certified(self) -> bool:
+        return bool(self.claims) and all(wealth.rejects_at(self.level) for wealth in self.claims.values())
+
     def accept(self) -> Candidate | None:
         """The candidate, if it is certified. That ends its test, at no cost to later ones."""
-        if not (self.claims and all(wealth.rejects_at(self.level) for wealth in self.claims.values())):
+        if not self.is_certified:
             return None
         candidate, self.candidate, self.claims = self.candidate, None, {}
         return candidate

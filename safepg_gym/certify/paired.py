@@ -21,9 +21,7 @@ class Mixture(Wealth):
         return cls(loss_bounds, np.log(prior / prior.sum()), unused, unused, tolerance)
 
     def bet(self, samples: np.ndarray) -> None:
-        if not (np.isfinite(samples) & (samples >= -self.loss_bounds)).all():
-            raise ValueError(f"A sample is not finite, or is below {-self.loss_bounds}, so no bet is valid.")
-        paths = self.scores + log_growth(samples + self.tolerance, self.loss_bounds).cumsum(axis=0)
+        paths = self.scores + self._growth(samples).cumsum(axis=0)
         self.scores, self.count = paths[-1], self.count + len(samples)
         self.peak = max(self.peak, float(np.logaddexp.reduce(paths.reshape(len(paths), -1), axis=1).max()))
 

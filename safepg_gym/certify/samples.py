@@ -19,7 +19,9 @@ def reweighted(
     ranges: Ranges, episodes: Episodes, ratios: Ratios, loss_bound: float, values: np.ndarray | None = None
 ) -> Evidence:
     """Evidence from the current policy's episodes. ``values``, (steps,), guesses the return from each on."""
-    if not loss_bound >= ranges.span or (ranges.window and values is None):
+    if ranges.window and values is None:
+        raise ValueError("A window lies about a forecast of the return, so the proposal needs a value.")
+    if not loss_bound >= ranges.span:
         raise ValueError(f"loss_bound must be at least the span of returns, {ranges.span}, got {loss_bound}.")
     intervals, discounts = ranges.intervals(episodes, values), ranges.discounts[episodes.times]
     middles = values is None

@@ -42,9 +42,7 @@ class Wealth:
 
     def bet(self, samples: np.ndarray) -> None:
         """Multiply each wealth by 1 + stake·(X + tolerance)/B for each row of (samples, bettors)."""
-        if not (np.isfinite(samples) & (samples >= -self.loss_bounds)).all():
-            raise ValueError(f"A sample is not finite, or is below {-self.loss_bounds}, so no bet is valid.")
-        growth = log_growth(samples + self.tolerance, self.loss_bounds)
+        growth = self._growth(samples)
         scores = np.cumsum(np.concatenate([self.scores[None], growth]), axis=0)
         won = np.take_along_axis(growth, scores[:-1].argmax(axis=2, keepdims=True), axis=2)[..., 0]
         paths = self.log_wealths + np.cumsum(won, axis=0)
@@ -56,3 +54,8 @@ class Wealth:
     def rejects_at(self, level: float) -> bool:
         """Whether wealth has ever reached 1/α, which for a false claim has probability at most α."""
         return self.peak >= -np.log(level)
+
+    def _growth(self, samples: np.ndarray) -> np.ndarray:
+        if not (np.isfinite(samples) & (samples >= -self.loss_bounds)).all():
+            raise ValueError(f"A sample is not finite, or is below {-self.loss_bounds}, so no bet is valid.")
+        return log_growth(samples + self.tolerance, self.loss_bounds)

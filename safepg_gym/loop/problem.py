@@ -23,7 +23,7 @@ from safepg_gym.policies.modules import LinearPolicy
 
 # Features times horizon (one episode in memory), and weights times horizon (the paper's baselines).
 MAX_EPISODE_NUMBERS = 2**27
-# Up to this many weights, moving one at a time costs no more than natural steps.
+# Up to this many weights, steps move one at a time, as in the paper.
 _MOST_COORDINATES = 4
 _INDEPENDENT = "episodes are independent and of one task, as assume_independent=True says"
 _RESTARTED = "the env changes by no slow count of its episodes, which the copies for n_jobs would restart"
@@ -109,11 +109,9 @@ def _with_zero(rewards: tuple[float, float] | None) -> tuple[float, float] | Non
 def _of_one_step(task: Task) -> tuple[float, float] | None:
     """A single reward is the return, so its range need not be widened to hold 0."""
     rewards = task.reward_range
-    return (
-        rewards
-        if task.horizon == 1 and rewards != _with_zero(rewards) and rewards and rewards[0] < rewards[1]
-        else None
-    )
+    if task.horizon != 1 or not rewards:
+        return None
+    return rewards if rewards[0] < rewards[1] and rewards != _with_zero(rewards) else None
 
 
 def _independence(settings: Settings) -> tuple[str, ...]:

@@ -112,8 +112,7 @@ class Referee:
 
     @property
     def is_certified(self) -> bool:
-        claims = self.gate.claims.values()
-        return bool(claims) and all(wealth.rejects_at(self.gate.level) for wealth in claims)
+        return self.gate.is_certified
 
     def release(self, **details: Any) -> None:
         """Record the certified candidate, before its trial ends, so that Ctrl-C in between loses nothing."""

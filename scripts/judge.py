@@ -52,19 +52,22 @@ class Copies:
         self.num_envs, self.single_action_space = num_envs, self.envs[0].action_space
 
     def reset(self, *, seed: int) -> tuple[np.ndarray, dict]:
+        self._results: list[tuple] = [()] * self.num_envs
         return np.array([env.reset(seed=seed + i)[0] for i, env in enumerate(self.envs)]), {}
 
     def step(self, actions: np.ndarray) -> tuple[Any, ...]:
-        """Envs whose episode is over step on; the judge ignores them."""
-        results = [env.step(action)[:4] for env, action in zip(self.envs, actions, strict=True)]
-        return *map(np.array, zip(*results, strict=True)), {}
+        """An env whose episode is over repeats its last step's results, which the judge ignores."""
+        for i, (env, last) in enumerate(zip(self.envs, self._results, strict=True)):
+            if not any(last[2:]):
+                self._results[i] = env.step(actions[i])[:4]
+        return *map(np.array, zip(*self._results, strict=True)), {}
 
 
 class Judge:
     """Runs one episode in each env of a Gymnasium vector env, or of ``Copies``."""
 
-    def __init__(self, envs: Any, gamma: float) -> None:
-        self.envs, self.gamma = envs, gamma
+    def __init__(self, envs: Any, gamma: float, least_discount: float = 0.0) -> None:
+        self.envs, self.gamma, self.least_discount = envs, gamma, least_discount
 
     def returns(self, policy: Any, noisy: bool = True) -> np.ndarray:
         """The discounted returns of an SB3 policy, or of one of ours."""
@@ -72,7 +75,7 @@ class Judge:
         rng, (observations, _) = np.random.default_rng(NOISE_SEED), self.envs.reset(seed=ENV_SEED)
         actions = np.zeros((count, *space.shape), space.dtype)
         totals, discount, live = np.zeros(count), 1.0, np.ones(count, bool)
-        while live.any():
+        while live.any() and discount > self.least_discount:
             with torch.no_grad():
                 choice = policy.get_distribution(torch.as_tensor(observations[live])).distribution
             if isinstance(space, gym.spaces.Box):

@@ -1,11 +1,11 @@
 """How far to step, and with what loss bound: the pair that promises most for the episodes of its test."""
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize_scalar
 
 from safepg_gym.core.distributions import Move, Parameters, linear, row_dots
 from safepg_gym.propose.directions import Direction
@@ -44,6 +44,14 @@ def _split(current: Parameters, vector: np.ndarray) -> tuple[np.ndarray, np.ndar
     return change.reshape(current.theta.shape), log_scales
 
 
+def _climb(height: Callable[[int], float], index: int, count: int) -> int:
+    """The top of the hill on which ``index`` stands, among the indices below ``count``."""
+    for way in (1, -1):
+        while 0 <= index + way < count and height(index + way) > height(index):
+            index += way
+    return index
+
+
 class LineSearch:
     def __init__(
         self, current: Parameters, scored: Scored, direction: Direction, rehearsal: Rehearsal, tuning: Tuning
@@ -65,22 +73,30 @@ class LineSearch:
         self._direction, self._scores = direction.divided(norm), scores / norm
         self._move = Move(scored.outputs[rows], change, log_scales).times(1 / norm)
         self._current, self._rehearsal = current, rehearsal
+        self._forecasts: dict[float, Forecast | None] = {}
         self._bound_index = max(len(tuning.loss_bounds) // 2 - 1, 0)
 
-    def best(self, longest: float) -> Forecast | None:
-        """None if no step is forecast to pass its test."""
-        forecasts = []
+    def merit(self, length: float) -> float:
+        if length not in self._forecasts:
+            self._forecasts[length] = self._forecast(length)
+        return found.merit if (found := self._forecasts[length]) else 0.0
 
-        def loss(log_length: float) -> float:
-            forecast = self._forecast(math.exp(log_length))
-            if not (forecast and forecast.merit > 0):
-                return 2_000 + log_length  # worse than any merit, and prefers shorter steps
-            forecasts.append(forecast)
-            return -math.log(forecast.merit)
-
-        bounds = np.log([self._tuning.min_length, longest])
-        minimize_scalar(loss, bounds=bounds, options={"xatol": self._tuning.length_tolerance})
-        best = max(forecasts, key=lambda forecast: forecast.merit, default=None)
+    def best(self, start: float, longest: float) -> Forecast | None:
+        """Climb from the length ``start``. None if no step is forecast to pass its test."""
+        factor, shortest = self._tuning.length_factor, self._tuning.min_length
+        while not self.merit(start) > 0:
+            if (start := start / factor**2) < shortest:
+                return None
+        lengths = [start / factor**power for power in range(int(math.log(start / shortest, factor)), -1, -1)]
+        index = len(lengths) - 1
+        while lengths[-1] < longest:
+            lengths.append(min(lengths[-1] * factor, longest))
+        index = _climb(lambda each: self.merit(lengths[each]), index, len(lengths))
+        around = lengths[max(index - 1, 0) : index + 2]
+        if len(around) == 3 and min(merits := list(map(self.merit, around))) > 0:
+            bend, slope, _ = np.polyfit(np.log(around), np.log(merits), 2)
+            around.append(math.exp(-slope / (2 * bend)) if bend < 0 else start)
+        best = self._forecasts[max(around, key=self.merit)]
         return best and self._overshot(best)
 
     def _overshot(self, best: Forecast) -> Forecast:
@@ -116,12 +132,8 @@ class LineSearch:
             return Forecast(self._direction, length, gain, error, bound, variance, growth, np.fmax(merit, 0))
 
         # The best loss bound changes little from one length to the next, so climb from the last.
-        index = self._bound_index
-        for way in (1, -1):
-            while 0 <= index + way < len(bounds) and with_bound(index + way).merit > with_bound(index).merit:
-                index += way
-        self._bound_index = index
-        return with_bound(index)
+        self._bound_index = _climb(lambda each: with_bound(each).merit, self._bound_index, len(bounds))
+        return with_bound(self._bound_index)
 
     def _gain(self, length: float, move: Move) -> tuple[float, float]:
         """Slope times length, plus the higher orders by importance sampling; and the standard error."""

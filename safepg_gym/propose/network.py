@@ -6,15 +6,15 @@ import numpy as np
 import torch
 
 from safepg_gym.core.distributions import Parameters
-from safepg_gym.core.network import Network
+from safepg_gym.core.network import Network, moments, substituted
 from safepg_gym.propose.directions import Direction, NetworkChange
 from safepg_gym.propose.fisher import resample, risk_emphasis
 from safepg_gym.propose.gradient import Scored, mean_advantages
 from safepg_gym.propose.tuning import Tuning
 
-Weights = list[
-    torch.Tensor
-]  # each hidden layer's with its offsets last, then theta; a leading axis for halves
+# Each hidden layer's with its offsets last, then theta. Changes have a leading axis for the two halves.
+Weights = list[torch.Tensor]
+_BLOCK = 2_000  # states at a time, which fit the cache
 
 
 class _Linearised:
@@ -77,19 +77,18 @@ def steepest(
     layers = [np.hstack(pair) for pair in zip(current.hidden[::2], current.hidden[1::2], strict=True)]
     layers[0] = substituted(layers[0], centre, scale)
     weights, theta = list(map(tensor, layers)), tensor(current.theta / current.units[:, None])
-    everywhere = _Linearised(network, weights, theta, tensor((inputs - centre) / scale))
-    sampled = _Linearised(network, weights, theta, tensor((inputs[rows] - centre) / scale))
+    states = tensor((inputs - centre) / scale)
+    blocks = [_Linearised(network, weights, theta, each) for each in states.split(_BLOCK)]
+    sampled = _Linearised(network, weights, theta, states[rows])
 
     halves = np.arange(len(episodes.lengths)) % 2 == np.arange(2)[:, None]
     shares = np.repeat(halves / (halves @ sample.episode_weights)[:, None], episodes.lengths, axis=1)
     pulls = mean_advantages(scored, tuning)[lambda_index, recent, None] * scored.scores[recent]
     curvature = tensor(information[rows] * chosen[rows, None] / tuning.network_steps)
-    found = _solve(
-        lambda change: sampled.backward(curvature * sampled.forward(change)),
-        everywhere.backward(tensor(shares[..., None] * pulls)),
-        tuning,
-    )
-    moves = everywhere.forward(found).cpu().numpy().astype(float)
+    parts = map(_Linearised.backward, blocks, tensor(shares[..., None] * pulls).split(_BLOCK, dim=1))
+    gradient = [torch.stack(each).sum(dim=0) for each in zip(*parts, strict=True)]
+    found = _solve(lambda change: sampled.backward(curvature * sampled.forward(change)), gradient, tuning)
+    moves = torch.cat([block.forward(found) for block in blocks], dim=1).cpu().numpy().astype(float)
     slopes = np.einsum("hso,so->hs", moves, pulls)
     log_scales = np.zeros((2, 0))
     if learn_std:
@@ -115,21 +114,6 @@ def steepest(
         NetworkChange(network, hidden, moves.mean(axis=0)),
     )
     return Direction(vector, slope, error, 1 - slope / own if own else 1.0, lambda_index, network=change)
-
-
-def moments(inputs: np.ndarray, weights: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's mean and standard deviation; that of a nearly constant one is taken as 1."""
-    centre = np.average(inputs.astype(float), axis=0, weights=weights)
-    spread = np.sqrt(np.average((inputs - centre) ** 2, axis=0, weights=weights))
-    return centre, np.where(spread > 1e-4 * np.abs(centre) + 1e-30, spread, 1.0)
-
-
-def substituted(weights: np.ndarray, centre: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """The same function of (inputs - centre) / scale. The inputs' columns come first, the offset last."""
-    result = weights.copy()
-    result[:, -1] += weights[:, : len(centre)] @ centre
-    result[:, : len(centre)] *= scale
-    return result
 
 
 def _solve(product: Callable[[Weights], Weights], target: Weights, tuning: Tuning) -> Weights:

@@ -8,9 +8,9 @@ import numpy as np
 from safepg_gym.certify.ranges import Ranges
 from safepg_gym.core.distributions import Parameters
 from safepg_gym.core.episodes import Episodes
-from safepg_gym.core.network import Network
+from safepg_gym.core.network import Network, moments
 from safepg_gym.core.problem import Problem
-from safepg_gym.propose import value
+from safepg_gym.propose import critic, value
 from safepg_gym.propose.directions import Direction, steepest
 from safepg_gym.propose.fisher import Fisher
 from safepg_gym.propose.gradient import Gradient, GradientSums, Scored, gradient_sums, score
@@ -101,16 +101,17 @@ class Planner(Proposer):
             return None
         longest = min(self._longest_step, tuning.window_step_length if ranges.window else math.inf)
         rehearsal = Rehearsal(ranges, scored, self.tolerance, tuning)
-        searches = (LineSearch(current, scored, each, rehearsal, tuning) for each in directions)
-        forecasts = filter(None, (search.best(longest) for search in searches))
+        searches = [LineSearch(current, scored, each, rehearsal, tuning) for each in directions]
+        start = min(self._last_step, longest)
+        least = tuning.contender_share * max(search.merit(start) for search in searches)
+        contenders = [search for search in searches if search.merit(start) >= least]
+        forecasts = filter(None, (search.best(start, longest) for search in contenders))
         return max(forecasts, key=lambda forecast: forecast.merit, default=None)
 
     def _fit_value(self, sample: Sample) -> value.ValueFunction | value.NeuralValue:
         """A window's width is the forecast's largest error, which repays the dearer fit."""
         if not (self.problem.network and self.problem.range_is_observed):
             return value.fit(self.problem, sample, self.tuning)
-        from safepg_gym.propose import critic
-
         self._critic = critic.fit(self.problem, sample, self._critic, self.tuning)
         return self._critic
 
@@ -138,8 +139,6 @@ class Planner(Proposer):
         network = self.problem.network
         if not network or _uses_network(network, current):
             return current
-        from safepg_gym.propose.network import moments
-
         centre, scale = moments(self.pool.first_features()[:, : network.n_inputs])
         weights, offsets, *rest = current.hidden
         sizes = np.sqrt(np.mean(weights**2, axis=0) * network.n_inputs)

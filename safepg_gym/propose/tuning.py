@@ -35,7 +35,7 @@ class Tuning:
     critic_widths: tuple[int, ...] = (64, 64)
     critic_lambda: float = 0.9
     critic_refits: int = 3  # of its targets, in each plan
-    critic_steps: int = 100  # of Adam, after each
+    critic_draws: int = 25_600  # the steps that Adam sees after each
     critic_batch: int = 256
     critic_rate: float = 3e-3
 
@@ -60,10 +60,10 @@ class Tuning:
     far_from_zero: float = 2.0  # a coordinate step centres an input whose mean is this many deviations out
 
     # The direction in all of a network's layers
-    network_steps: int = 4_001  # the states on which the Fisher information is taken
+    network_steps: int = 2_001  # the states on which the Fisher information is taken
     network_risk_share: float = 0.5  # the share of them that is sampled by risk
-    network_iterations: int = 20  # of conjugate gradients
-    network_damping: float = 0.02
+    network_iterations: int = 12  # of conjugate gradients
+    network_damping: float = 0.05
     input_spread: float = 1.5  # the standard deviation of a first-layer unit's input, when it is first used
 
     # The observed window
@@ -79,7 +79,8 @@ class Tuning:
     trust_region: tuple[float, float] = (0.5, 3.0)  # the range of the longest step allowed
     trust_shrink: float = 0.6  # after a futile test, it becomes this share of that test's step
     trust_growth: float = 1.25  # after an update, it grows by this factor
-    length_tolerance: float = 0.1  # the search's precision, in log length
+    length_factor: float = 1.3  # between the lengths that it tries, from the last step's on
+    contender_share: float = 0.25  # of the best direction's merit there, below which another is dropped
     loss_bounds: tuple[float, ...] = (1.03, 1.08, 1.15, 1.25, 1.4, 1.6, 2.0, 2.6, 3.5, 5.0, 8.0)  # B / span
     gain_exponent: float = 1.8  # above 1, since the gain that a step leaves behind is dearer to certify
     caution: float = 0.25  # standard errors taken off a forecast gain, as the search favours lucky ones

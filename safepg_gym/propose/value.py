@@ -3,6 +3,7 @@
 It serves only the planner and the hedge, so a poor fit costs episodes and nothing else.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -46,13 +47,21 @@ class NeuralValue(NamedTuple):
 
     def __call__(self, episodes: Episodes) -> np.ndarray:
         inputs = episodes.features[:, : self.layers[0].shape[1] - 2]
-        values = (
-            np.column_stack([inputs, self.clock[episodes.times]]) @ self.layers[0][:, :-1].T
-            + self.layers[0][:, -1]
-        )
-        for weights in self.layers[1:]:
-            values = np.tanh(values, dtype=np.float32) @ weights[:, :-1].T.astype(np.float32) + weights[:, -1]
-        return np.clip(values[:, 0], *self.bounds)
+        # Inputs may lie far from zero, so the first layer is taken in float64.
+        inputs = np.column_stack([inputs, self.clock[episodes.times]]).astype(float)
+        return np.clip(tanh_network(self.layers, inputs), *self.bounds)
+
+
+def tanh_network(layers: Sequence[np.ndarray], inputs: np.ndarray) -> np.ndarray:
+    """(steps,), from ``inputs``, (steps, inputs). Past the first layer it is in float32."""
+    first, *others = layers[0], *(each.astype(np.float32) for each in layers[1:])
+    outputs = np.empty(len(inputs))
+    for start in range(0, len(inputs), _BLOCK):
+        values = first[:, :-1] @ inputs[start : start + _BLOCK].T + first[:, -1:]
+        for weights in others:
+            values = weights[:, :-1] @ np.tanh(values, dtype=np.float32) + weights[:, -1:]
+        outputs[start : start + _BLOCK] = values[0]
+    return outputs
 
 
 def restored(state: dict[str, Any]) -> ValueFunction | NeuralValue:

@@ -10,7 +10,7 @@ CartPole-v1: {<<: *usual, n_timesteps: 100000}
 Pendulum-v1: {<<: *usual, n_timesteps: 300000, gamma: 0.95, horizon: 100}
 Acrobot-v1: {<<: *usual, gamma: 1}
 
-LunarLander-v3: {<<: *usual, n_timesteps: 3000000}
+LunarLander-v3: {<<: *usual, n_timesteps: 3000000, gamma: 0.995, horizon: 400}
 BipedalWalker-v3: &runner {<<: *usual, gamma: 0.98, horizon: 150}
 
 InvertedPendulum-v5: {<<: *usual, n_timesteps: 100000}

@@ -1,5 +1,6 @@
 """Fresh randomness for envs that do not take all of theirs from ``reset(seed=...)``."""
 
+import hashlib
 import io
 import pickle
 import random
@@ -13,12 +14,14 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 
-def seed_globals(seed: np.random.SeedSequence) -> None:
-    words = seed.generate_state(8)
-    np.random.seed(words[:4])  # noqa: NPY002
-    random.seed(words[4:].tobytes())
+def seed_globals(seed: np.random.SeedSequence | int) -> None:
+    """Trials call this for each episode, so it hashes a number, which is faster than a ``SeedSequence``."""
+    source = str(seed).encode() if isinstance(seed, int) else seed.generate_state(4).tobytes()
+    number = int.from_bytes(hashlib.sha256(source).digest(), "little")
+    np.random.seed(number % 2**32)  # noqa: NPY002
+    random.seed(number >> 96)
     if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(int(words[0]) << 32 | int(words[7]))
+        torch.default_generator.manual_seed((number >> 32) % 2**64)
 
 
 def global_state() -> tuple[Any, Any, Any]:

@@ -156,3 +156,28 @@ def test_any_algorithm(algorithm, policy, make_env, keywords, tmp_path):
     assert 0 < callback.num_steps <= 4 * 128
     assert np.isfinite(np.load(tmp_path / "evaluations.npz")["results"]).all()
     assert algorithm.load(tmp_path / "best_model.zip").num_timesteps == 0
+
+
+def test_an_env_that_changes_is_named_in_the_guarantee(tmp_path):
+    class Moving(Dial):
+        def reset(self, *, seed=None, options=None):
+            self.best = 0.9 if self.has_moved() else 0.8
+            return super().reset(seed=seed)
+
+    env = dial(Moving)
+    env.unwrapped.has_moved = lambda: False
+    model, callback = steered({100: 0.4}, tmp_path, eval_env=env, share=2)
+    assert "has changed" not in str(callback.guarantee)
+    env.unwrapped.has_moved = lambda: True
+    model.learn(500, [Steer({600: 0.9}), callback], reset_num_timesteps=False)
+    assert "the env has changed" in str(callback.guarantee)
+
+
+def test_an_observed_range_keeps_the_other_assumptions():
+    env = gym.make("LunarLander-v3")
+    callback = CertifiedEvalCallback(env, eval_freq=64, share=50, verbose=0, assume_independent=True)
+    step = env.unwrapped.step
+    env.unwrapped.step = lambda action: (step(action)[0], -20_000.0, True, False, {})
+    with pytest.warns(UserWarning, match="observed range"):
+        PPO("MlpPolicy", "LunarLander-v3", n_steps=64, n_epochs=1, seed=0).learn(64, callback)
+    assert callback.guarantee.assumptions == ("episodes are independent of each other",)

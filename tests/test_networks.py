@@ -12,7 +12,9 @@ from toy_envs import reloaded
 from safepg_gym import SafeAdaptivePG
 from safepg_gym.core.network import Network
 from safepg_gym.propose import network
+from safepg_gym.propose.critic import Adam
 from safepg_gym.propose.planner import Planner
+from safepg_gym.propose.value import tanh_network
 
 
 class Bump(gym.Env):
@@ -158,3 +160,27 @@ def test_a_budget_that_is_too_small_is_named_early_and_once(recwarn):
     assert "a tighter return_range" in str(warning.message)
     assert steps[4_000] == steps[-1]
     assert "more episodes (most likely" in model.stop_reason
+
+
+def test_a_network_too_large_to_train_is_refused():
+    with pytest.raises(ValueError, match=r"5,000 units.*'learn_network': False"):
+        bump_model(net_arch=[1_000] * 5)
+
+
+def test_the_critics_gradient_and_steps_are_those_of_pytorch():
+    rng = np.random.default_rng(0)
+    layers = [rng.normal(size=shape) for shape in ((4, 3), (5, 5), (1, 6))]
+    inputs, targets = rng.normal(size=(9, 2)).astype(np.float32), rng.normal(size=9).astype(np.float32)
+    ours, weights = Adam(layers, 0.01), [torch.tensor(each, requires_grad=True) for each in layers]
+    theirs = torch.optim.Adam(weights, 0.01)
+    for _ in range(5):
+        values = torch.tensor(inputs).double()
+        for depth, each in enumerate(weights):
+            values = (values.tanh() if depth else values) @ each[:, :-1].T + each[:, -1]
+        assert tanh_network(ours.layers, inputs) == pytest.approx(values.detach().numpy()[:, 0], abs=1e-4)
+        theirs.zero_grad()
+        (values[:, 0] - torch.tensor(targets)).square().mean().backward()
+        theirs.step()
+        ours.step(inputs, targets)
+        for found, each in zip(ours.gradients, weights, strict=True):
+            assert found == pytest.approx(each.grad.numpy(), abs=1e-4)

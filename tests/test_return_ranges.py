@@ -1,5 +1,7 @@
 """The ranges of stock envs' undiscounted returns."""
 
+from itertools import islice
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -19,8 +21,11 @@ def task(env, **keywords):
     return read_task([describe(env)], usual_gamma=1, **keywords)
 
 
-def worst_pendulum_cost(angles=128, speeds=160):
-    """A bound over all torques and starts, by dynamic programming on cells that cover every successor."""
+def worst_pendulum_costs(angles=128, speeds=160):
+    """Bounds over all torques, by dynamic programming on cells that cover every successor.
+
+    For 1, 2, ... steps, it yields each cell's bound, and the bound over the starts.
+    """
     d_angle, d_speed, dt = 2 * np.pi / angles, 16 / speeds, 0.05
     angle = (-np.pi + d_angle * (np.arange(angles) + 0.5))[:, None]
     speed = -8 + d_speed * (np.arange(speeds) + 0.5)
@@ -33,17 +38,32 @@ def worst_pendulum_cost(angles=128, speeds=160):
     slowest = np.floor((speed + dt * 15 * np.sin(angle) - push + 8) / d_speed).astype(int)
     reach = int(np.ceil(2 * push / d_speed)) + 1
     middle, to_come = np.clip(slowest + reach // 2, 0, speeds - 1), np.zeros((angles, speeds))
-    for _ in range(200):
+    while True:
         cells = (turned[0], (turned[0] + turned[1]) // 2, turned[1])
         after = np.max([np.take_along_axis(to_come, cell % angles, 0) for cell in cells], axis=0)
         to_come = cost + np.take_along_axis(maximum_filter(after, (1, reach), mode="nearest"), middle, 1)
-    return to_come[:, np.abs(speed) < 1 + d_speed].max()
+        yield to_come, to_come[:, np.abs(speed) < 1 + d_speed].max()
 
 
 def test_no_pendulum_episode_can_leave_its_range():
     found = task(gym.make("Pendulum-v1"))
-    assert 200 * np.pi**2 < worst_pendulum_cost() <= -found.return_range[0]
+    *_, (_, worst) = islice(worst_pendulum_costs(), 200)
+    assert 200 * np.pi**2 < worst <= -found.return_range[0]
     assert not found.assumptions
+
+
+def test_no_pendulum_can_keep_up_its_worst_reward():
+    """Once some n steps cost no more than the ongoing rate from every state, so does each multiple of n."""
+    rewards = describe(gym.make("Pendulum-v1")).once
+    for steps, (costs, _) in enumerate(worst_pendulum_costs(512, 320), 1):
+        excess = costs.max() + steps * rewards.ongoing[0]
+        assert excess <= -rewards.once[0]
+        assert steps < 1_000
+        if excess <= 0:
+            break
+    low, high = task(gym.make("Pendulum-v1"), gamma=0.99).return_range
+    hanging = np.pi**2 * np.sum(0.99 ** np.arange(200))
+    assert -1.04 * hanging < low < -hanging < high == 0
 
 
 @pytest.mark.parametrize("env_id", ASSUMED)
@@ -67,9 +87,9 @@ def test_a_range_is_not_applied_to_another_task():
     edited = gym.make("Pendulum-v1")
     edited.unwrapped.max_torque = 5.0
     others = [
-        task(gym.make("Pendulum-v1"), gamma=0.99),
-        task(gym.make("Pendulum-v1"), horizon=100),
-        task(gym.make("Pendulum-v1", max_episode_steps=400)),
+        task(gym.make("Hopper-v5"), gamma=0.99),
+        task(gym.make("Hopper-v5"), horizon=100),
+        task(gym.make("Hopper-v5", max_episode_steps=400)),
         task(gym.make("Pendulum-v1", g=3.0)),
         task(gym.make("Hopper-v5", healthy_reward=9.0)),
         task(gym.make("Pendulum-v1"), ranges=((-20, 0), None)),

@@ -1,15 +1,18 @@
-"""Ranges of the discounted return in Gymnasium's own envs, where a large reward comes at most once."""
+"""Ranges of the discounted return in Gymnasium's own envs, where extreme rewards cannot go on for long."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 Range = tuple[float, float]
+_PENDULUM = {"g": 10, "m": 1, "l": 1, "dt": 0.05, "max_speed": 8, "max_torque": 2}
 
 
 class Rewards(NamedTuple):
-    ongoing: Range  # of a step that does not end the episode
-    last: Range
+    """The first n rewards of an episode, for any n, sum to between n·ongoing + once at each end."""
+
+    ongoing: Range
+    once: Range  # as from the step that ends the episode
     # For shaping that telescopes: assumed bounds on the return if gamma is at most 0.99, and if it is not.
     shaped: tuple[Range, Range] | None = None
 
@@ -17,7 +20,7 @@ class Rewards(NamedTuple):
         if self.shaped:
             return self.shaped[gamma > 0.99]
         steps = float(np.sum(gamma ** np.arange(horizon, dtype=float)))
-        (low, high), (lowest, highest) = self.ongoing, self.last
+        (low, high), (lowest, highest) = self.ongoing, self.once
         return steps * min(low, 0) + min(lowest, 0), steps * max(high, 0) + max(highest, 0)
 
 
@@ -29,6 +32,8 @@ def stock_rewards(env: Any, one_step: Range) -> Rewards | None:
         rows = [row for actions in env.P.values() for rows in actions.values() for row in rows]
         ongoing = [0, *(reward for _, _, reward, is_last in rows if not is_last)]
         return Rewards((float(min(ongoing)), float(max(ongoing))), one_step)
+    if name == "PendulumEnv" and all(getattr(env, key) == value for key, value in _PENDULUM.items()):
+        return Rewards((-10, 0), (-19, 0))  # tests/test_return_ranges.py proves it for all torques
     if name == "BlackjackEnv":
         return Rewards((0, 0), one_step)
     if name == "Continuous_MountainCarEnv":

@@ -111,6 +111,21 @@ class VecEnvDriver(Driver):
         return self.env.env_method("action_masks")
 
 
+class CopiesDriver(VecEnvDriver):
+    """Steps the envs of a ``DummyVecEnv`` with Box observations, which would deep-copy every step's info."""
+
+    def step(self, actions: np.ndarray) -> Step:
+        observations, dones = np.empty_like(self.env.buf_obs[None]), np.zeros(self.num_envs, bool)
+        rewards, infos = np.empty(self.num_envs, np.float32), []
+        for lane, (env, action) in enumerate(zip(self.env.envs, actions, strict=True)):
+            observation, rewards[lane], terminated, truncated, info = env.step(action)
+            if terminated or truncated:
+                dones[lane], (observation, self.env.reset_infos[lane]) = True, env.reset()
+            observations[lane] = observation
+            infos.append(info)
+        return observations, rewards, dones, infos
+
+
 class VectorEnvDriver(Driver):
     """Drives a Gymnasium ``VectorEnv``, in any auto-reset mode."""
 

@@ -90,5 +90,9 @@ def observed_numbers(value: Any) -> np.ndarray:
         value = np.concatenate([np.zeros(0), *map(observed_numbers, value)])
     elif value is None or isinstance(value, str):
         value = list((value or "").encode())
-    numbers = np.ravel(value).astype(float)
-    return numbers if len(numbers) <= 64 else np.add.reduceat(numbers, np.arange(64) * len(numbers) // 64)
+    return shortened(np.ravel(value).astype(float))
+
+
+def shortened(numbers: np.ndarray) -> np.ndarray:
+    count = numbers.shape[-1]
+    return numbers if count <= 64 else np.add.reduceat(numbers, np.arange(64) * count // 64, axis=-1)

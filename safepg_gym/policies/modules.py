@@ -26,7 +26,7 @@ from safepg_gym.policies.head import Head, make_head
 from safepg_gym.policies.images import in_layout
 from safepg_gym.policies.inputs import KnowsItsInputs, to_numpy
 
-MAX_FEATURES = 4_096
+MAX_FEATURES = MAX_TRAINED_UNITS = 4_096
 # New units must bend within the range of their inputs, and each in another place.
 _WEIGHT_SCALE, _OFFSET_SCALE = 2.5, 0.5
 
@@ -86,8 +86,13 @@ class LinearPolicy(KnowsItsInputs, BasePolicy):
         network_rng = np.random.default_rng(seed).spawn(1)[0]
         self.seed_actions(seed)
         box = flat_bounds(observation_space) if features is None else np.full((2, self.n_inputs), np.inf)
-        self.hidden = nn.ParameterList(map(_frozen, _random_layers(network_rng, box[0], box[1], widths)))
         self.learn_network = checks.flag("learn_network", learn_network) and bool(widths)
+        if self.learn_network and sum(widths) > MAX_TRAINED_UNITS:
+            raise ValueError(
+                f"net_arch has {sum(widths):,} units, and the limit for training is {MAX_TRAINED_UNITS:,}. "
+                "Use a smaller network, or pass policy_kwargs={'learn_network': False}."
+            )
+        self.hidden = nn.ParameterList(map(_frozen, _random_layers(network_rng, box[0], box[1], widths)))
         self.theta = _frozen(keywords.checked_theta(theta, n_outputs, n_features))
         if isinstance(action_space, spaces.Box):
             self.register_buffer(

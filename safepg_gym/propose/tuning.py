@@ -21,7 +21,7 @@ class Tuning:
     survival: bool = True  # allow for other actions ending episodes sooner or later
     effective_size: bool = True  # trust an older policy's episodes less if their weights are uneven
     recent_steps: int = 2**16  # the value fit, line search and rehearsal use only the newest steps,
-    min_recent_episodes: int = 128  # but at least this many episodes
+    min_recent_episodes: int = 64  # but at least this many episodes
     full_share: float = 0.75  # a pool is emptied once the current policy's episodes fill this share of it
     banking: bool = True  # keep the gradient sums of an emptied pool
 

@@ -172,11 +172,16 @@ def _traces(
         if times[row]:
             carried[row], ahead[row - 1] = gamma * decay * ratios[row], gamma
     traces = np.empty_like(terms)
-    for term in range(len(terms)):
-        total = np.float32(0)
+    for first in range(0, len(terms), 4):  # four at once, since each sum must wait for its last step
+        last = len(terms) - 1
+        i, j, k, m = first, min(first + 1, last), min(first + 2, last), min(first + 3, last)
+        a = b = c = d = np.float32(0)
         for row in range(steps):
-            total = carried[row] * total + entering[row] * terms[term, row]
-            traces[term, row] = total
+            kept, share = carried[row], entering[row]
+            a, b = kept * a + share * terms[i, row], kept * b + share * terms[j, row]
+            c, d = kept * c + share * terms[k, row], kept * d + share * terms[m, row]
+            traces[i, row], traces[j, row], traces[k, row], traces[m, row] = a, b, c, d
+    for term in range(len(terms)):
         for row in range(steps - 1):
             terms[term, row] -= ahead[row] * terms[term, row + 1]
     return traces

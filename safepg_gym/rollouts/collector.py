@@ -85,8 +85,7 @@ class Collector(ABC):
 
     def __init__(self, head: Head, problem: Problem, meter: Meter, seed: np.random.SeedSequence) -> None:
         self.head, self.horizon, self.meter, self.seed = head, problem.horizon, meter, seed
-        numbers = self.horizon * (head.features.size + head.n_outputs + 1)
-        self.chunk_size = max(_CHUNK_NUMBERS // numbers, min(_WIDE_CHUNK, _MAX_CHUNK_NUMBERS // numbers), 1)
+        self.chunk_size = self._chunk_size(_WIDE_CHUNK)
 
     @abstractmethod
     def collect(self, parameters: Parameters, episodes: int, reduce: Reducer) -> Iterator[tuple[Tally, Any]]:
@@ -115,6 +114,10 @@ class Collector(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release threads and workers."""
+
+    def _chunk_size(self, lanes: int) -> int:
+        numbers = self.horizon * (self.head.features.size + self.head.n_outputs + 1)
+        return max(_CHUNK_NUMBERS // numbers, min(lanes, _WIDE_CHUNK, _MAX_CHUNK_NUMBERS // numbers), 1)
 
     def _counted(self, results: Iterator[tuple[Tally, Any]]) -> Iterator[tuple[Tally, Any]]:
         for tally, summary in results:

@@ -11,7 +11,15 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from safepg_gym.envs.lqg import LQGEnv
 from safepg_gym.facts import workers
-from safepg_gym.facts.drivers import Driver, DriverWrapper, OneEnvDriver, Seeds, Step, VecEnvDriver
+from safepg_gym.facts.drivers import (
+    CopiesDriver,
+    Driver,
+    DriverWrapper,
+    OneEnvDriver,
+    Seeds,
+    Step,
+    VecEnvDriver,
+)
 from safepg_gym.facts.view import EnvView
 from safepg_gym.facts.wrappers import allow_reset, is_from_gym_make, is_patched, layers, strict_monitors
 from safepg_gym.facts.wrapping import SingleEnv, VectorEnvAdapter
@@ -64,6 +72,8 @@ def make_driver(view: EnvView, hooks: Hooks, skips_nothing: bool, earlier: Conti
         return OneEnvDriver(view.local[0])
     if isinstance(env, VectorEnvAdapter):
         driver: Driver = env.driver
+    elif _is_plain(view) and isinstance(env.observation_space, gym.spaces.Box) and not hooks.on_step:
+        driver = CopiesDriver(env)
     else:
         normalizers = [each for each in view.outer if isinstance(each, VecNormalize) and each.norm_reward]
         is_late = isinstance(adapter, VectorEnvAdapter) and adapter.driver.resets_next_step
@@ -130,8 +140,12 @@ def _is_strict(env: Any) -> bool:
     return isinstance(env, gym.Env) and bool(strict_monitors(env))
 
 
+def _is_plain(view: EnvView) -> bool:
+    return type(view.env) in (SingleEnv, DummyVecEnv) and not is_patched(view.env)
+
+
 def _is_bare(view: EnvView) -> bool:
-    return type(view.env) in (SingleEnv, DummyVecEnv) and view.env.num_envs == 1 and not is_patched(view.env)
+    return view.env.num_envs == 1 and _is_plain(view)
 
 
 def _is_shippable(view: EnvView) -> bool:

@@ -23,7 +23,7 @@ _GLOBALS = (("np.random", np.random), ("random", random))
 
 def seed_all(env: gym.Env | None, seed: int) -> None:
     """Seed what ``reset`` does not: the global generators, and those of the env's spaces."""
-    seed_globals(np.random.SeedSequence(seed))
+    seed_globals(int(seed))
     for index, space in enumerate(_spaces([env] if env else [])):
         space.seed(seed + 2**32 * (index + 1))
 
@@ -71,13 +71,12 @@ def unseeded_fault(env: gym.Env, seed: int) -> str | None:
 
 def _start(env: gym.Env, seed: int | None) -> dict[str, Any]:
     """The first observation, the env's numeric attributes and its generators, part by part."""
-    for _, generator in (*_GLOBALS, *_held(env)):
-        generator.random()  # as an episode would
-    observation, generators = env.reset(seed=seed)[0], (*_held(env), *_GLOBALS)
-    numbers = {f"observation[{i}]": f"{each:.5g}" for i, each in enumerate(observed_numbers(observation))}
+    observed = observed_numbers(env.reset(seed=seed)[0]).tolist()
+    parts: dict[str, Any] = {f"observation[{i}]": f"{each:.5g}" for i, each in enumerate(observed)}
     for layer in layers(env):
-        numbers |= {f"attribute {name}": v for name, v in vars(layer).items() if type(v) in (int, float)}
-    return numbers | {f"generator {name!r}": _state(generator) for name, generator in generators}
+        parts |= {f"attribute {name}": v for name, v in vars(layer).items() if type(v) in (int, float)}
+    # A draw tells a generator's state, and moves it on as an episode would.
+    return parts | {f"generator {name!r}": each.random() for name, each in (*_held(env), *_GLOBALS)}
 
 
 def _spaces(envs: Sequence[gym.Env]) -> list[gym.Space]:

@@ -6,6 +6,7 @@ If an episode is a function of its seed and its actions, then episodes from fres
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,6 @@ from safepg_gym.certify.ranges import NOTHING, Extremes
 from safepg_gym.core.distributions import Parameters
 from safepg_gym.facts.batch import ONE_TASK
 from safepg_gym.facts.drivers import Driver, DriverWrapper, Seeds, Step, env_seed
-from safepg_gym.facts.spaces import select
 from safepg_gym.facts.task import Task
 from safepg_gym.facts.view import EnvView
 from safepg_gym.policies.head import Head
@@ -63,23 +63,23 @@ class _Recorder(DriverWrapper):
 
     def reset(self, seed: Seeds) -> Any:
         observations = self._driver.reset(self._seeds)
-        self.outcomes = [[traces.outcome(select(observations, lane))] for lane in range(self._lanes)]
+        self.outcomes = [[each] for each in traces.outcomes(observations, *np.zeros((2, self._lanes)))]
         return observations
 
     def step(self, actions: np.ndarray) -> Step:
         if script := self._script:
-            for lane, found in enumerate(self.outcomes):
-                expected = script.outcomes[lane % len(script.outcomes)][len(found) - 1 :]
-                if not (expected and traces.is_same(found[-1], expected[0])):
+            for found, expected in zip(self.outcomes, cycle(script.outcomes)):
+                if len(found) > len(expected) or not traces.is_same(found[-1], expected[len(found) - 1]):
                     raise _Departed
             if len(self.actions) == len(script.actions):
                 raise _Departed
             actions[...] = script.actions[len(self.actions)]
         self.actions.append(actions.copy())
         observations, rewards, dones, _ = result = self._driver.step(actions)
-        for lane, found in enumerate(self.outcomes):
+        latest = traces.outcomes(observations, rewards[: self._lanes], dones)
+        for found, outcome in zip(self.outcomes, latest, strict=True):
             if not found[-1][1]:
-                found.append(traces.outcome(select(observations, lane), rewards[lane], dones[lane]))
+                found.append(outcome)
         return result
 
 

@@ -80,6 +80,7 @@ class ManyEnvCollector(Collector):
         super().__init__(head, problem, meter, seed)
         self.driver, self._stream = driver, EpisodeStream(driver, head, self.horizon, meter, hooks)
         self._parameters: Parameters | None = None
+        self.chunk_size = self._chunk_size(driver.num_envs)
 
     def collect(self, parameters: Parameters, episodes: int, reduce: Reducer) -> Iterator[tuple[Tally, Any]]:
         if parameters is not self._parameters:

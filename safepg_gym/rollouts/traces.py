@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from safepg_gym.facts.spaces import discrete_parts, observed_numbers
+from safepg_gym.facts.spaces import discrete_parts, observed_numbers, select, shortened
 from safepg_gym.facts.wrappers import allow_reset
 from safepg_gym.rollouts import generators
 
@@ -28,6 +28,18 @@ def outcome(observation: Any, reward: Any = 0.0, is_done: Any = False) -> np.nda
     """The reward, the end, and the observation, unless that is an episode's last, which no policy sees."""
     numbers = np.zeros(0) if is_done else observed_numbers(observation)
     return np.concatenate([np.ravel(reward), [is_done], numbers], dtype=float)
+
+
+def outcomes(observations: Any, rewards: np.ndarray, dones: np.ndarray) -> list[np.ndarray]:
+    """``outcome`` for as many envs of a batch as there are ``rewards``."""
+    count = len(rewards)
+    if not isinstance(observations, np.ndarray) or observations.dtype.hasobject:
+        return [outcome(select(observations, lane), rewards[lane], dones[lane]) for lane in range(count)]
+    numbers = shortened(observations[:count].reshape(count, -1).astype(float))
+    rows = list(np.column_stack([rewards, dones[:count], numbers]))
+    for lane in dones[:count].nonzero()[0]:
+        rows[lane] = rows[lane][:2]
+    return rows
 
 
 def is_same(first: np.ndarray, second: np.ndarray) -> bool:

@@ -23,6 +23,10 @@ from safepg_gym.trials.referee import Outcome
 from safepg_gym.trials.terms import Terms
 
 
+class OutOfSteps(Exception):
+    pass
+
+
 class Script(NamedTuple):
     """A batch's actions, and what each env made of them."""
 
@@ -71,8 +75,8 @@ class BatchPlayer:
         self.episodes = self.steps = 0
         self.most_steps = math.inf
 
-    def play(self, model: Any, seed: int, script: Script | None = None) -> list[Outcome] | None:
-        """Env i plays from ``seed + i``; ``script`` is filled in. None if the steps run out first."""
+    def play(self, model: Any, seed: int, script: Script | None = None) -> list[Outcome]:
+        """Env i plays from ``seed + i``, and ``script`` is filled in. It may raise ``OutOfSteps``."""
         terms, lanes = self._terms, self.env.num_envs
         playing.seed_all(None, seed, not self._deterministic)
         takes_masks = self._has_masks and "action_masks" in inspect.signature(model.predict).parameters
@@ -84,7 +88,7 @@ class BatchPlayer:
             script.outcomes.extend([traces.outcome(select(observations, lane))] for lane in live)
         for _ in range(terms.horizon):
             if self.steps + lanes > self.most_steps:
-                return None
+                raise OutOfSteps
             masks = {"action_masks": np.stack(self._driver.masks())} if takes_masks else {}
             actions, state = model.predict(observations, state, starts, self._deterministic, **masks)
             if not np.isfinite(actions).all():
@@ -110,8 +114,7 @@ class BatchPlayer:
     def difference(self, script: Script) -> str | None:
         """Replay a batch, and say where an env departs from it."""
         again = Script(script.seed, [], [])
-        if self.play(_Recorded(script), script.seed, again) is None:
-            return "the steps ran out"
+        self.play(_Recorded(script), script.seed, again)
         return next(filter(None, map(traces.difference, script.outcomes, again.outcomes)), None)
 
     def require_repeatable(self, script: Script) -> None:

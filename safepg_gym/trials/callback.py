@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from safepg_gym import checks
 from safepg_gym.certify.guarantee import Guarantee
 from safepg_gym.certify.ledger import Ledger
 from safepg_gym.trials import advice
-from safepg_gym.trials.batches import BatchPlayer, Script, batch_facts, frozen
+from safepg_gym.trials.batches import BatchPlayer, OutOfSteps, Script, batch_facts, frozen
 from safepg_gym.trials.limits import Limit
 from safepg_gym.trials.playing import borrowed_generators
 from safepg_gym.trials.referee import Outcome, Pair, Referee
@@ -35,10 +34,6 @@ class ModelRelease(NamedTuple):
     gain: float  # the mean over the trial's pairs, which runs high
     interval: tuple[float, float]
     pairs: int
-
-
-class _OutOfSteps(Exception):
-    pass
 
 
 class CertifiedEvalCallback(EvalCallback):
@@ -133,7 +128,7 @@ class CertifiedEvalCallback(EvalCallback):
             try:
                 if candidate := self._last_candidate(latest):
                     self._try(candidate, is_last=True)
-            except _OutOfSteps:
+            except OutOfSteps:
                 self._referee.gate.abandon("the steps ran out")
         if self.history:
             self.stop_reason = f"best_model is the model of timestep {self.history[-1].timesteps:,}."
@@ -184,7 +179,7 @@ class CertifiedEvalCallback(EvalCallback):
                 self._evaluate(Snapshot(self.model))
                 if self._is_worth_trying(self._finalists[0]):
                     self._try(self._finalists[0], is_last=False)
-            except _OutOfSteps:
+            except OutOfSteps:
                 self._referee.gate.abandon("the steps ran out")
                 return True
         goes_on = True
@@ -315,8 +310,6 @@ class CertifiedEvalCallback(EvalCallback):
     def _try(self, candidate: Snapshot, is_last: bool) -> None:
         if self._player.needs_replay and not self._script:
             self._play(self._incumbent, seed := self._new_seed(), script := Script(seed, [], []))
-            if self._left < len(script.actions) * self.eval_env.num_envs:
-                raise _OutOfSteps
             with frozen(self.eval_env, self._incumbent.statistics):
                 self._player.require_repeatable(script)
             self._script, self._scripted = script, self._incumbent
@@ -335,6 +328,7 @@ class CertifiedEvalCallback(EvalCallback):
                     referee.gate.abandon("it looked futile")
             if referee.trial and self._script and self._has_changed(self._script):
                 referee.gate.abandon("the env changed")
+                self._ledger.record("env changed")
             if referee.trial:
                 self._release(candidate)
         finally:
@@ -362,8 +356,6 @@ class CertifiedEvalCallback(EvalCallback):
     def _play(self, snapshot: Snapshot, seed: int, script: Script | None = None) -> list[Outcome]:
         with frozen(self.eval_env, snapshot.statistics):
             outcomes = self._player.play(snapshot.model, seed, script)
-        if outcomes is None:
-            raise _OutOfSteps
         for outcome in outcomes:
             try:
                 self._referee.note(outcome)
@@ -372,9 +364,8 @@ class CertifiedEvalCallback(EvalCallback):
                     raise
                 # The range was our guess, not the user's, so their training must not end on it.
                 warnings.warn(f"{error} Going on with an observed range, which is approximate.", stacklevel=2)
-                self._referee = Referee(
-                    replace(self._referee.terms.observing(), assumptions=()), self._ledger
-                )
+                terms = self._referee.terms.with_range(None, bool(self.history))
+                self._referee = Referee(terms, self._ledger)
         return outcomes
 
     def _has_changed(self, script: Script) -> bool:

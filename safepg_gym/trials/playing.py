@@ -6,7 +6,6 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import le
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -68,6 +67,7 @@ class Player:
         self.env, self.terms, facts = env, terms, facts_of(env)[0]
         self.needs_replay = not (facts.is_stock or terms.assume_independent)
         self._has_masks, self._is_strict = facts.has_masks, bool(strict_monitors(env))
+        self._checked = action_check(env.action_space)
         if running := [each for each in layers(env) if getattr(each, "update_running_mean", False)]:
             raise ValueError(
                 f"{type(running[0]).__name__} is still updating its statistics, so episodes would depend on "
@@ -75,7 +75,7 @@ class Player:
             )
 
     def play(self, actor: Actor, seed: int, recording: Recording | None = None) -> Outcome:
-        env, terms, checked = self.env, self.terms, action_check(self.env.action_space)
+        env, terms, checked = self.env, self.terms, self._checked
         seed_all(env, seed, actor.deterministic is False)
         if self._is_strict:
             allow_reset(env)
@@ -93,7 +93,7 @@ class Player:
                 recording.observations.append(copy.deepcopy(observation))
                 recording.keywords.append(keywords)
             try:
-                action = act(observation, **keywords)
+                action = act(observation, **keywords) if keywords else act(observation)
             except Exception as error:
                 raise ValueError(f"The controller raised {error!r} at step {len(rewards) + 1}.") from error
             action = checked(action)
@@ -111,7 +111,7 @@ class Player:
 
     def record(self, actor: Actor, seed: int) -> tuple[Outcome, Recording]:
         """Play an episode, and check that a new controller then answers its observations alike."""
-        recording, checked = Recording(seed, [], [], [], []), action_check(self.env.action_space)
+        recording, checked = Recording(seed, [], [], [], []), self._checked
         outcome = self.play(actor, seed, recording)
         if actor.deterministic is False:
             return outcome, recording
@@ -149,13 +149,13 @@ def require_repeatable(difference: str | None, fault: str | None) -> None:
 def summary(terms: Terms, rewards: Sequence[Any], costs: Sequence[float], info: dict[str, Any]) -> Outcome:
     """``info`` is the last step's."""
     steps = np.array(rewards, float).ravel()
-    value = total = float(steps.sum())
+    value = total = float(np.add.reduce(steps))
     if not math.isfinite(total):
         raise ValueError(f"The env gave a reward of {total}. Mend it, or bound the parameters that cause it.")
     if terms.gamma < 1:
         value = float(steps @ terms.gamma ** np.arange(len(steps)))
     capped = tuple(min(float(cost), limit.cap) for cost, limit in zip(costs, terms.limits, strict=True))
-    extremes = float(steps.min()), float(steps.max())
+    extremes = steps.item(steps.argmin()), steps.item(steps.argmax())
     return Outcome(value, capped, extremes, len(steps), total, info.get("is_success"))
 
 
@@ -178,16 +178,19 @@ def action_check(space: gym.Space) -> Callable[[Any], Any]:
 
     if len(shape) != 1 or low.size > _SHORT_ACTION or low.dtype.kind != "f" or not space.is_bounded():
         return clipped
-    lows, highs = low.tolist(), high.tolist()
+    bounds = list(enumerate(zip(low.tolist(), high.tolist(), strict=True)))
 
     def quickly_clipped(action: Any) -> np.ndarray:
-        array = np.array(action, dtype)
-        values = array.tolist()
-        if array.shape != shape or not math.isfinite(sum(values)):
+        array = np.asarray(action, dtype)
+        if array.shape != shape:
             return clipped(action)
-        if all(map(le, lows, values)) and all(map(le, values, highs)):
-            return array
-        return np.minimum(np.maximum(array, low), high)
+        for index, (least, most) in bounds:
+            if not least <= (value := array.item(index)) <= most:
+                if not math.isfinite(value):
+                    return clipped(action)
+                array = array.copy()
+                array[index] = least if value < least else most
+        return array
 
     return quickly_clipped
 

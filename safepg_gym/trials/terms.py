@@ -87,8 +87,11 @@ class Terms:
     def ranges(self) -> Ranges:
         return Ranges(self.gamma, self.horizon or 1, self.reward_range, self.return_range)
 
-    def observing(self) -> "Terms":
-        return replace(self, reward_range=None, return_range=None)
+    def with_range(self, bounds: Range | None, was_used: bool) -> "Terms":
+        """With these bounds on the return, or observed ones. Earlier releases rest on the old range."""
+        kept = [each for each in self.assumptions if was_used or not each.startswith("every ")]
+        assumptions = (*range_assumptions(None, bounds, "as you stated"), *kept)
+        return replace(self, reward_range=None, return_range=bounds, assumptions=assumptions)
 
     def promise(self, baseline: str, subject: str) -> TrialGuarantee:
         return TrialGuarantee(

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Self, cast
 import numpy as np
 
 from safepg_gym import checks
-from safepg_gym.facts.task import range_assumptions
 from safepg_gym.progress import ProgressBar
 from safepg_gym.propose.search import Search
 from safepg_gym.rollouts.traces import is_same
@@ -281,12 +280,9 @@ class SafeTuner(Desk):
             self._example = Actor.of(_made(make_controller, self._space.named(self._space.start)))
 
     def _replace_range(self, bounds: tuple[float, float]) -> None:
-        terms = self._referee.terms
-        kept = [each for each in terms.assumptions if self.history or not each.startswith("every ")]
-        assumptions = (*range_assumptions(None, bounds, "as you stated"), *kept)
         with self._abandoning():
             self._referee.gate.abandon("the range was replaced")
-        terms = replace(terms, reward_range=None, return_range=bounds, assumptions=assumptions)
+        terms = self._referee.terms.with_range(bounds, bool(self.history))
         self._referee, self.exposure.bound, self.exposure.bounded = Referee(terms, self._ledger), None, 0
 
     def _check(self, runner: Runner) -> None:

@@ -60,10 +60,10 @@ class Tuning:
     far_from_zero: float = 2.0  # a coordinate step centres an input whose mean is this many deviations out
 
     # The direction in all of a network's layers
-    network_steps: int = 2_001  # the states on which the Fisher information is taken
+    network_steps: int = 4_001  # the states on which the Fisher information is taken
     network_risk_share: float = 0.5  # the share of them that is sampled by risk
-    network_iterations: int = 12  # of conjugate gradients
-    network_damping: float = 0.05
+    network_iterations: int = 20  # of conjugate gradients
+    network_damping: float = 0.02
     input_spread: float = 1.5  # the standard deviation of a first-layer unit's input, when it is first used
 
     # The observed window

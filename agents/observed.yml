@@ -20,5 +20,5 @@ Pusher-v5: *usual
 HalfCheetah-v5: *runner
 Ant-v5: *runner
 Swimmer-v5: {<<: *usual, horizon: 300}
-Hopper-v5: &faller {<<: *usual, n_timesteps: 2000000, gamma: 0.997}
+Hopper-v5: &faller {<<: *usual, n_timesteps: 2000000, gamma: 1, horizon: 500}
 Walker2d-v5: *faller

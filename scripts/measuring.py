@@ -45,3 +45,14 @@ def normals_per_second(cores: int = CORES) -> float:
 
     with ThreadPoolExecutor(cores) as pool:
         return cores * blocks * size / seconds(lambda: list(pool.map(run, range(cores))), repeats=3)
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(title: str, *cells: str) -> None:
+    """Begin a Markdown table."""
+    print(f"\n{title}\n")
+    row(*cells)
+    print("|---" * len(cells) + "|")

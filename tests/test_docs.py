@@ -1,9 +1,16 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import inspect
 import re
 from pathlib import Path
 
 import pytest
+
+import safepg_gym
+from safepg_gym import plots
+from safepg_gym.loop import settings
+from safepg_gym.meta.registry import META_OPTIMIZERS
+from safepg_gym.policies.modules import POLICY_KEYWORDS
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -33,3 +40,31 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+def test_the_reference_lists_every_keyword():
+    public = [getattr(safepg_gym, name) for name in safepg_gym.__all__ if name != "MetaOptimizer"]
+    methods = (
+        "learn",
+        "predict",
+        "save",
+        "load",
+        "set_env",
+        "from_model",
+        "from_controller",
+        "ask",
+        "tell",
+        "lose",
+    )
+    public += [getattr(each, name) for each in public for name in methods if hasattr(each, name)]
+    public += [*META_OPTIMIZERS.values(), plots.plot_runs, plots.plot_verdict, plots.plot_tuning]
+    keywords = {name for each in public for name in inspect.signature(each).parameters}
+    keywords |= {*POLICY_KEYWORDS, *settings._FOREIGN_KEYWORDS, *settings._FOREIGN_POLICY_KEYWORDS}
+    code = " ".join(re.findall(r"`(.*?)`", (ROOT / "docs" / "reference.md").read_text("utf-8")))
+    assert keywords - set(re.findall(r"\w+", code)) == {
+        "self",
+        "kwargs",
+        "foreign",
+        "problem",
+        "_init_setup_model",
+    }

@@ -70,8 +70,8 @@ def best_batch_size(slope: float, radius: Radius) -> float:
         return (13 + 3 * math.sqrt(17)) * d**2 / 2
     # In x = 1/√N, with e = dx + fx², the objective x²(1 - e)⁴/(1 + e)² has one peak, where
     # (dx + 2fx²)(3 + e) = 1 - e². The difference is convex and rising, so Newton's method
-    # descends to it from e = 1.
-    x = 2 / (d + math.sqrt(d**2 + 4 * f))
+    # descends to it from e = 0.3, where it is already positive.
+    x = 0.6 / (d + math.sqrt(d**2 + 1.2 * f))
     while True:
         error, rate = (d + f * x) * x, d + 2 * f * x
         change = (rate * x * (3 + error) + error**2 - 1) / (

@@ -134,15 +134,21 @@ def _tally(
     returns, discounted = np.zeros(len(lengths) - first), np.zeros(len(lengths))
     # A column's extremes vectorise, where those of the whole array would not.
     lows, highs = np.zeros_like(rewards[0]), np.zeros_like(rewards[0])
-    discount = 1.0
-    for t in range(len(rewards)):
+    last = len(rewards) - 1
+    for t in range(0, len(rewards), 4):  # four steps for each trip to memory; past the end they count for 0
+        a, b, c, d = (
+            rewards[t],
+            rewards[min(t + 1, last)],
+            rewards[min(t + 2, last)],
+            rewards[min(t + 3, last)],
+        )
+        w, x, y, z = gamma**t, gamma * (t < last), gamma**2 * (t + 1 < last), gamma**3 * (t + 2 < last)
         for n in range(len(lengths)):
-            reward = rewards[t, n]
-            lows[n], highs[n] = min(lows[n], reward), max(highs[n], reward)
-            discounted[n] += discount * reward
+            lows[n], highs[n] = min(lows[n], a[n], b[n], c[n], d[n]), max(highs[n], a[n], b[n], c[n], d[n])
+            discounted[n] += w * (a[n] + x * b[n] + y * c[n] + z * d[n])
+    for t in range(len(rewards)):
         for n in range(len(returns)):
             returns[n] += rewards[t, first + n]
-        discount *= gamma
     timesteps, total, lowest, highest, worst, best = 0, 0.0, lows[0], highs[0], discounted[0], discounted[0]
     for n in range(len(lengths)):
         timesteps, total = timesteps + lengths[n], total + discounted[n]

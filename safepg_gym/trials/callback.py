@@ -41,7 +41,7 @@ class CertifiedEvalCallback(EvalCallback):
 
     With probability 1 − ``delta``, no replacement lowers the expected return or breaks a limit. Evaluations
     and trials together take at most ``share`` of the training budget in steps, so some evaluations may be
-    skipped. docs/trials.md describes the keywords.
+    skipped. docs/reference.md describes the keywords.
     """
 
     def __init__(

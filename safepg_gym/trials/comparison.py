@@ -154,7 +154,7 @@ def compare(
     """Run two policies in pairs until one is certified to be the better, or ``max_episodes`` are used.
 
     A policy is a function from one observation to one action, or anything with SB3's ``predict``. The chance
-    of a false verdict is at most ``delta``. docs/trials.md describes the keywords.
+    of a false verdict is at most ``delta``. docs/reference.md describes the keywords.
     """
     budget, env = checks.count("max_episodes", max_episodes, 6, MAX_EPISODES), as_env(env)
     terms = Terms.read(

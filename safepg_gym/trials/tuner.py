@@ -53,7 +53,7 @@ class SafeTuner(Desk):
     """Searches the parameters of ``make_controller(**parameters)``, with no noise on its actions.
 
     With probability 1 − ``delta``, no change of ``parameters`` lowers the expected return or breaks a limit.
-    Without an env, drive it by ``ask`` and ``tell``. docs/trials.md describes the keywords.
+    Without an env, drive it by ``ask`` and ``tell``. docs/reference.md describes the keywords.
     """
 
     def __init__(

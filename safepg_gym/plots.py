@@ -74,7 +74,7 @@ def plot_verdict(verdict: "Verdict") -> Figure:
     lows, highs = np.transpose([trial.interval(count) for count in counts])
     figure, ((axes,),) = panels()
     label = f"{100 * (1 - verdict.terms.delta):g}% interval"
-    axes.fill_between(counts, lows, highs, step="post", color="C0", alpha=0.25, linewidth=0, label=label)
+    axes.fill_between(counts, lows, highs, color="C0", alpha=0.25, linewidth=0, label=label)
     pairs = np.arange(1, verdict.pairs + 1)
     axes.plot(pairs, trial.gains.cumsum() / pairs, color="C0", label="mean so far")
     axes.axhline(-verdict.terms.tolerance, color="0.3", linewidth=1, label="what it must clear")

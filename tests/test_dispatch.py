@@ -6,13 +6,20 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.wrappers import TransformReward
+from hypothesis import given, settings
+from hypothesis.extra.numpy import array_shapes, arrays
+from hypothesis.strategies import floats
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 from toy_envs import recording, seen, split
 
+from safepg_gym.core.episodes import Chunk
 from safepg_gym.envs.lqg import LQGEnv
+from safepg_gym.facts.drivers import CopiesDriver, VecEnvDriver
 from safepg_gym.loop import run
 from safepg_gym.rollouts import dispatch
+from safepg_gym.rollouts.collector import Reducer
 from safepg_gym.rollouts.compiled import CompiledCollector, simulate
 from safepg_gym.rollouts.parallel import ParallelCollector
 from safepg_gym.rollouts.stepping import ManyEnvCollector, SingleEnvCollector, VectorisedCollector
@@ -132,3 +139,26 @@ def test_an_edited_env_is_not_swapped_for_its_vector_entry_point(name, value):
     model = recording("CartPole-v1")
     model.get_env().envs[0].set_wrapper_attr(name, value)
     assert [len(episode.rewards) for episode in seen(model.learn(total_episodes=5))] == [1] * 5
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+def test_stepping_the_copies_gives_what_their_vec_env_gives(env_id):
+    drivers = [kind(make_vec_env(partial(gym.make, env_id, 9), 3)) for kind in (CopiesDriver, VecEnvDriver)]
+    (space := drivers[0].env.action_space).seed(0)
+    np.testing.assert_equal(*(each.reset(5) for each in drivers))
+    for _ in range(30):
+        actions = np.array([space.sample() for _ in range(3)])
+        ours, theirs = (each.step(actions) for each in drivers)
+        np.testing.assert_equal(ours[:3], theirs[:3])
+        assert ["episode" in info for info in ours[3]] == theirs[2].tolist()
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(arrays(float, array_shapes(min_dims=2, max_dims=2, max_side=11), elements=floats(-9, 9)), floats(0, 1))
+def test_a_tally_has_the_extremes_of_every_step_and_return(rewards, gamma):
+    chunk = Chunk(None, None, rewards, np.full(rewards.shape[1], len(rewards)))
+    tally, _ = Reducer(len, gamma, 2, measures_features=False)(chunk)
+    returns = gamma ** np.arange(len(rewards)) @ rewards
+    assert tally.extremes.rewards == (rewards.min(initial=0), rewards.max(initial=0))
+    assert tally.extremes.returns == pytest.approx((returns.min(), returns.max()), abs=1e-9)
+    assert tally.returns == pytest.approx(rewards.sum(axis=0)[-2:], abs=1e-9)

@@ -44,27 +44,11 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_lists_every_keyword():
     public = [getattr(safepg_gym, name) for name in safepg_gym.__all__ if name != "MetaOptimizer"]
-    methods = (
-        "learn",
-        "predict",
-        "save",
-        "load",
-        "set_env",
-        "from_model",
-        "from_controller",
-        "ask",
-        "tell",
-        "lose",
-    )
-    public += [getattr(each, name) for each in public for name in methods if hasattr(each, name)]
+    methods = "learn predict save load set_env from_model from_controller ask tell lose"
+    public += [getattr(each, name) for each in public for name in methods.split() if hasattr(each, name)]
     public += [*META_OPTIMIZERS.values(), plots.plot_runs, plots.plot_verdict, plots.plot_tuning]
     keywords = {name for each in public for name in inspect.signature(each).parameters}
     keywords |= {*POLICY_KEYWORDS, *settings._FOREIGN_KEYWORDS, *settings._FOREIGN_POLICY_KEYWORDS}
     code = " ".join(re.findall(r"`(.*?)`", (ROOT / "docs" / "reference.md").read_text("utf-8")))
-    assert keywords - set(re.findall(r"\w+", code)) == {
-        "self",
-        "kwargs",
-        "foreign",
-        "problem",
-        "_init_setup_model",
-    }
+    missing = keywords - set(re.findall(r"\w+", code))
+    assert missing == {"self", "kwargs", "foreign", "problem", "_init_setup_model"}

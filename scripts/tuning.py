@@ -80,8 +80,24 @@ def make_seasonal_rule(extra: np.ndarray) -> Callable:
     return rule
 
 
+class Overheats(gym.Wrapper):
+    """The heater's element must stay within 15 K of its usual temperature."""
+
+    def step(self, action):
+        *results, info = self.env.step(action)
+        return *results, info | {"overheated": abs(self.unwrapped.element) > 15}
+
+
 PROBLEMS = {
     "Heater": Problem(heater.make_env, heater.make_pid, heater.GAINS, 500, 1_000, {}),
+    "Heater with a limit": Problem(
+        lambda: Overheats(heater.make_env()),
+        heater.make_pid,
+        heater.GAINS,
+        2_000,
+        1_000,
+        {"reward_range": (-1, 0), "limits": [Limit("overheated", at_most=0.1)]},
+    ),
     "Reservoir": Problem(
         reservoir.make_env, reservoir.make_rule, reservoir.START, 500, 10_000, {"scale": reservoir.SCALE}
     ),

@@ -300,3 +300,14 @@ def test_the_audit_of_trials(scenario):
     assert sum(scenario.run(delta, seed)[0] for seed in range(runs)) <= stats.binom.isf(
         FALSE_ALARM, runs, delta
     )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_limit_that_the_seed_decides_still_steers_the_search(seed):
+    """More is always better, and a share x / 10 of the seeds breaks the limit, for all members alike."""
+    tuner = SafeTuner(None, {"x": 0.2}, return_range=(0, 1), limits=[Limit("hot", 0.2)], seed=seed)
+    for remaining in range(1_500, 0, -1):
+        ticket = tuner.ask(remaining)
+        x, draw = max(ticket.parameters["x"], 0), np.random.default_rng(ticket.seed).random()
+        tuner.tell(ticket, x / (1 + x), costs=draw < x / 10 - 0.05)
+    assert 0.4 < tuner.parameters["x"] <= 2.5

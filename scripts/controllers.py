@@ -20,7 +20,7 @@ from judge import (
 from envs import heater, reservoir
 from safepg_gym import SafeAdaptivePG
 
-RECOMMENDED = {"update": "natural", "policy_kwargs": {"learn_std": True}}
+RECOMMENDED = {"update": "natural"}
 
 
 class Example(NamedTuple):
@@ -80,7 +80,7 @@ def summary(runs: list[Run]) -> dict[str, str]:
 def main() -> None:
     parser = option_parser(__doc__, sample=2_000)
     parser.add_argument("--episodes", type=int, default=10_000, help="of each run (default %(default)s)")
-    parser.add_argument("--defaults", action="store_true", help="coordinate steps, and a fixed σ")
+    parser.add_argument("--defaults", action="store_true", help="coordinate steps, as up to four weights get")
     parser.add_argument("--noise", type=float, default=1.0, help="a factor on each example's σ")
     parser.add_argument("--tolerance", type=float, default=0.0, help="the loss allowed to an update")
     options = parser.parse_args()

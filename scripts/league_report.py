@@ -102,7 +102,7 @@ def draw_drops(axes: Axes, env_id: str, by_name: dict[str, list[Run]]) -> None:
             steps, _, scores = run.curve
             ends = np.append(steps, max(run.steps, steps[-1])) / 1e3, np.append(scores, scores[-1])
             axes.plot(*ends, color=COLOURS[name], lw=1.3, alpha=0.8, label=None if seed else name)
-            drops, label = run.drops(), None if seed or name == OURS else "A measurable drop"
+            drops, label = run.drops(), None if seed or name == "PPO" else "A drop of over 3 standard errors"
             axes.scatter(steps[drops] / 1e3, scores[drops], 36, "#d55e00", "v", zorder=3, label=label)
     axes.set(title=env_id, xlabel="Thousands of steps")
 

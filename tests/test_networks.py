@@ -184,3 +184,19 @@ def test_the_critics_gradient_and_steps_are_those_of_pytorch():
         ours.step(inputs, targets)
         for found, each in zip(ours.gradients, weights, strict=True):
             assert found == pytest.approx(each.grad.numpy(), abs=1e-4)
+
+
+def test_features_are_those_of_the_policy_at_every_step():
+    policy, observations = bump_model().policy, np.linspace(47, 53, 2_500)[:, None]
+    expected = np.ones((policy.head.features.size, len(observations)))
+    policy.head.features.fill(observations, expected)
+    stale = expected.T.copy()
+    stale[:, 1:-1] = 0
+    assert policy.network().features(policy.view().hidden, stale) == pytest.approx(expected.T)
+
+
+def test_a_hidden_weight_that_is_set_by_hand_becomes_the_baseline():
+    model = bump_model().learn(total_episodes=400)
+    assert model.guarantee.updates
+    model.policy.hidden[0][0, 0] += 0.1
+    assert (model.guarantee.baseline, model.guarantee.updates) == ("the weights that were set by hand", 0)

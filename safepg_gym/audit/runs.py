@@ -1,6 +1,7 @@
 """The audit's scenarios, and one run of each, through the public interface."""
 
 import io
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
@@ -109,7 +110,9 @@ def run_once(scenario: Scenario | TrialScenario, method: str, delta: float, seed
     model = SafeAdaptivePG(task.make_env(), delta=delta, seed=seed, **task.keywords, **keywords)
     policies = [(model.theta, model.std)]
     try:
-        model = scenario.train(model)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*too few for an update")  # as most scenarios intend
+            model = scenario.train(model)
     except ValueError:
         if not task.may_be_refused:
             raise

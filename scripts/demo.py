@@ -29,6 +29,8 @@ def main() -> None:
         spent = f"{number:>6}{record.episodes:>10,}{record.batch_size:>8,}{record.step_size:>8.3f}"
         print(f"{spent}{value:>13.4f}{(value - start) / (best - start):>12.1%}")
     print(f"\n{model.stop_reason}")
+    searched = model.num_episodes - model.history[-1].episodes
+    print(f"It looked for another gain for {searched:,} episodes after the last update.")
     print(f"{model.num_episodes:,} episodes in {seconds:.2f} s ({first_seconds:.1f} s the first time).")
     print(model.guarantee)
 

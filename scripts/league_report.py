@@ -102,8 +102,17 @@ def draw_drops(axes: Axes, env_id: str, by_name: dict[str, list[Run]]) -> None:
             steps, _, scores = run.curve
             ends = np.append(steps, max(run.steps, steps[-1])) / 1e3, np.append(scores, scores[-1])
             axes.plot(*ends, color=COLOURS[name], lw=1.3, alpha=0.8, label=None if seed else name)
-            drops, label = run.drops(), None if seed or name == "PPO" else "A drop of over 3 standard errors"
-            axes.scatter(steps[drops] / 1e3, scores[drops], 36, "#d55e00", "v", zorder=3, label=label)
+            drops, label = run.drops(), None if seed else "Its drops of over 3 standard errors"
+            axes.scatter(
+                steps[drops] / 1e3,
+                scores[drops],
+                40,
+                COLOURS[name],
+                "v",
+                edgecolors="black",
+                zorder=3,
+                label=label,
+            )
     axes.set(title=env_id, xlabel="Thousands of steps")
 
 
@@ -115,7 +124,7 @@ def draw(results: Results, panel, path: Path) -> None:
         panel(axes := figure.add_subplot(rows, columns, index), env_id, by_name)
         axes.spines[["top", "right"]].set_visible(False)
     figure.supylabel("Return, by evaluate_policy", size="medium")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
 
 

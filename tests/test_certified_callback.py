@@ -181,3 +181,16 @@ def test_an_observed_range_keeps_the_other_assumptions():
     with pytest.warns(UserWarning, match="observed range"):
         PPO("MlpPolicy", "LunarLander-v3", n_steps=64, n_epochs=1, seed=0).learn(64, callback)
     assert callback.guarantee.assumptions == ("episodes are independent of each other",)
+
+
+def test_an_old_snapshot_does_not_speak_for_the_last_model(tmp_path):
+    """The steps allow one evaluation, of a model that is no better, and then a short trial."""
+    _, callback = steered({500: 0.8}, tmp_path, share=0.22)
+    assert np.load(tmp_path / "evaluations.npz")["timesteps"].tolist()[0] < 500
+    assert [each.timesteps for each in callback.history] == [500]
+
+
+def test_the_last_model_is_kept_although_nothing_is_certified(tmp_path):
+    with pytest.warns(UserWarning, match="short trial takes about 72 steps, and share=0.02 allowed 10"):
+        steered({500: 0.8}, tmp_path, share=0.02)
+    assert PPO.load(tmp_path / "last_model.zip").predict(START, deterministic=True)[0] == pytest.approx(0.8)

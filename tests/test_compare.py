@@ -244,3 +244,27 @@ def test_the_command_opens_model_files_and_run_folders(tmp_path, monkeypatch, ca
     scaled.get_vec_normalize_env().save("ppo_vecnormalize.pkl")
     assert main(["compare", "ppo", "rigs:lean", *env]) == 0
     assert compare(scaled, left, "CartPole-v1", 8).pairs == 3
+
+
+@pytest.mark.parametrize(
+    ("new", "at_most", "message"),
+    [(HOT, 0.1, "has 100.0% so far, the old 0.0%, and 10.0% is allowed"), (GOOD, 0, "never happens")],
+)
+def test_a_limit_that_holds_up_a_verdict_is_named(new, at_most, message):
+    text = str(compare(LOW, new, dial(), 100, limits=[Limit("hot", at_most)], seed=0))
+    assert "the return is certified, but not every limit" in text
+    assert message in text
+    assert "tolerance" not in text
+
+
+@pytest.mark.parametrize(("policy", "remedy"), [(dict, "Pass an instance"), ("model.zip", "PPO.load")])
+def test_what_is_not_yet_a_policy_gets_its_remedy(policy, remedy):
+    with pytest.raises(ValueError, match=remedy):
+        compare(policy, GOOD, dial())
+
+
+def test_the_command_takes_an_observed_range(capsys):
+    assert (
+        main(["compare", "rigs:left", "rigs:lean", "--env", "CartPole-v1", "--observed", "--seed", "0"]) == 0
+    )
+    assert "Approximate" in capsys.readouterr().out

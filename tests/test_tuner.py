@@ -126,7 +126,7 @@ def test_the_originals_returns_count_in_the_order_of_issue():
 def test_a_run_that_certifies_nothing_says_what_it_needs():
     tuner = tuned(return_range=(-100, 3)).learn(200)
     assert "Nothing is certified yet" in tuner.stop_reason
-    assert "tighter return_range" in tuner.stop_reason
+    assert "return_range narrower than" in tuner.stop_reason
     forecast = int(tuner.stop_reason.split("about ")[1].split()[0].replace(",", ""))
     assert 0.7 * forecast < tuner.learn(2 * forecast).history[0].episodes - 200 < 2 * forecast
 

@@ -19,16 +19,20 @@ def outlook(status: Status, problem: Problem, is_planned: bool) -> str:
     """``is_planned`` says that the forecast is a planner's guess, and not the size of a batch."""
     left = episodes_left(status)
     if left == math.inf:
-        text = "No gain has shown so far, so there is no estimate yet of the episodes that one needs."
+        text = "No gain has shown so far, so the episodes that one needs cannot be estimated yet."
     else:
         spread = f" (most likely {ERROR[0] * left:,.0f} to {ERROR[1] * left:,.0f})" * is_planned
         kept = f"; the evidence so far ({status.evidence:.0%}) is kept" if status.evidence else ""
         text = f"One needs about {left:,.0f} more episodes{spread}{kept}."
-    return f"{text} What would cut that: {'; '.join(_remedies(problem))}." if is_planned else text
+    return f"{text} What would help: {'; '.join(_remedies(problem))}." if is_planned else text
 
 
 def _remedies(problem: Problem) -> list[str]:
     remedies = ['update="natural"'] * (problem.update != "natural" and problem.n_inputs > 1)
     if not problem.range_is_observed:
         remedies += ["a tighter return_range", 'return_range="observed", for an approximate guarantee']
-    return [*remedies, *["a smaller gamma or horizon"] * (problem.horizon > 1), "a tolerance"]
+    return [
+        *remedies,
+        *["a smaller gamma or horizon"] * (problem.horizon > 1),
+        "a tolerance, in meta_optimizer_kwargs",
+    ]

@@ -18,7 +18,7 @@ from safepg_gym.progress import ProgressBar
 from safepg_gym.rollouts.collector import Tally
 from safepg_gym.rollouts.stream import Hooks, Shown, copied
 
-_EPISODES_TO_JUDGE = 40  # before which a forecast is too rough to warn of
+_EPISODES_TO_JUDGE, _STEPS_TO_JUDGE = 40, 5_000  # before both, a forecast is too rough to warn of
 _LOGGED_FIELDS = (
     "batch_size",
     "step_size",
@@ -123,16 +123,16 @@ class Reporter:
     def _forewarn(self) -> None:
         """Say once, and early, if this call's budget looks too small for the run's first update."""
         meter, start, meta = self._learner.meter, self._start, self._learner.meta
-        spent = meter.episodes - start.episodes
-        if not isinstance(meta, Betting) or spent < _EPISODES_TO_JUDGE:
+        spent, steps = meter.episodes - start.episodes, meter.timesteps - start.timesteps
+        if not isinstance(meta, Betting) or (spent < _EPISODES_TO_JUDGE and steps < _STEPS_TO_JUDGE):
             return
-        by_steps = (meter.timestep_limit - meter.timesteps) * spent / (meter.timesteps - start.timesteps)
+        by_steps = (meter.timestep_limit - meter.timesteps) * spent / steps
         left, needed = (
             min(meter.episode_limit - meter.episodes, by_steps),
             forecast.episodes_left(meta.status()),
         )
         # With no gain in sight there is no forecast, so wait until a third of the budget is gone.
-        if left > 0 and (forecast.ERROR[0] * needed > left if needed < np.inf else left < 2 * spent):
+        if left >= 1 and (forecast.ERROR[0] * needed > left if needed < np.inf else left < 2 * spent):
             self._model._has_forewarned = True
             warnings.warn(
                 f"The {left:,.0f} episodes that are left look too few for an update. {self._outlook()}",

@@ -24,6 +24,9 @@ def _count_option(help: str) -> Any:
 
 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
+Observed = Annotated[
+    bool, Option("--observed", help="Take the range from the data: an approximate guarantee.")
+]
 Seed = Annotated[int, Option(min=0, help="The same seed gives the same result.")]
 
 
@@ -54,6 +57,7 @@ def train(
     reward_range: Annotated[
         tuple[float, float] | None, Option(metavar="LOW HIGH", help="Bounds on one reward.")
     ] = None,
+    observed: Observed = False,
     envs: Annotated[int | None, Option(help="Copies of the env to step together.")] = None,
     jobs: Annotated[int | None, Option(help="Workers; -1 for one a core.")] = None,
     independent: Annotated[bool, Option("--assume-independent", help="Skip the replay check.")] = False,
@@ -80,6 +84,7 @@ def train(
         "gamma": gamma,
         "horizon": None if horizon is None else checks.count("--horizon", horizon),
         "reward_range": reward_range and list(reward_range),
+        "return_range": "observed" if observed else None,
         "n_envs": envs,
         "n_jobs": jobs,
         "assume_independent": independent or None,
@@ -139,6 +144,7 @@ def compare(
     return_range: Annotated[
         tuple[float, float] | None, Option(metavar="LOW HIGH", help="Bounds on an episode's return.")
     ] = None,
+    observed: Observed = False,
     stochastic: Annotated[bool, Option("--stochastic", help="Let models draw their actions.")] = False,
     assume_independent: Annotated[bool, Option("--assume-independent", help="Skip the replays.")] = False,
     jobs: Annotated[int | None, Option(help="Workers; -1 for one a core.")] = None,
@@ -158,6 +164,8 @@ def compare(
 
         if picture.exists() and not overwrite:
             raise FileExistsError(f"{picture} exists. Choose another --plot, or pass --overwrite.")
+    if observed and (reward_range or return_range):
+        raise ValueError("--observed takes the place of a range. Pass only one of them.")
     limits = [comparing.parse_limit(text) for text in limit or ()]
     count, plant = checks.count("--episodes", episodes), comparing.make_env(env, old, new)
     verdict = comparison.compare(
@@ -171,7 +179,7 @@ def compare(
         gamma=gamma,
         horizon=None if horizon is None else checks.count("--horizon", horizon),
         reward_range=reward_range,
-        return_range=return_range,
+        return_range="observed" if observed else return_range,
         assume_independent=assume_independent,
         n_jobs=jobs,
         seed=seed,

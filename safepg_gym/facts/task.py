@@ -69,8 +69,9 @@ def _checked(facts: Sequence[Facts], *declared: Range | None) -> list[Range | No
         cause = f", since the wrapper {changers[0]} may change them" if changers else ""
         raise ValueError(
             f"No finite range is known for this env's rewards{cause}, and the guarantee needs one. Pass "
-            "reward_range=(low, high) (reward_range: [low, high] in YAML, or --reward-range LOW HIGH), or "
-            'return_range likewise; or reward_range="observed" for an approximate guarantee.'
+            'reward_range=(low, high), or return_range likewise; or reward_range="observed" for an '
+            "approximate guarantee. (In YAML: reward_range: [low, high]. In the shell: "
+            "--reward-range LOW HIGH, or --observed.)"
         )
     return [each and checks.interval("the env's range", each) for each in declared]
 

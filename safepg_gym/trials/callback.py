@@ -99,6 +99,7 @@ class CertifiedEvalCallback(EvalCallback):
         self._finalists: list[Snapshot] = []
         self._screening_seeds: list[int] = []
         self._script: Script | None = None
+        self._advice = ""
 
     @property
     def history(self) -> list[ModelRelease]:
@@ -124,18 +125,21 @@ class CertifiedEvalCallback(EvalCallback):
         """Try the best snapshot with the steps that are left. ``learn`` calls this, unless interrupted."""
         self.num_timesteps, releases = self.model.num_timesteps, len(self.history)
         with borrowed_generators():
-            latest = Snapshot(self.model)
+            self._write(latest := Snapshot(self.model), "last_model")
             try:
                 if candidate := self._last_candidate(latest):
                     self._try(candidate, is_last=True)
             except OutOfSteps:
                 self._referee.gate.abandon("the steps ran out")
+                self._advice = self._advice or "The steps ran out before the last model was judged."
         if self.history:
             self.stop_reason = f"best_model is the model of timestep {self.history[-1].timesteps:,}."
         else:
+            steps = _RESERVED_PAIRS * self._pair_steps(latest)
             self.stop_reason = (
                 f"Nothing was certified in {self.num_episodes:,} episodes, so best_model is still the "
-                f"model that learn was given. {self._advice} A larger share gives trials more steps."
+                f"model that learn was given. {self._advice} Even a short trial takes about {steps:,.0f} "
+                f"steps, and share={self.share:g} allowed {self._budget:,.0f} in all."
             )
             warnings.warn(self.stop_reason, stacklevel=2)
         if self.verbose >= 1:
@@ -265,14 +269,17 @@ class CertifiedEvalCallback(EvalCallback):
             self._rank()
         best = self._finalists[0]
         pairs = best.pairs_with(self._incumbent)
-        self._advise(lambda errors: self._referee.forecast(pairs, errors))
         is_hopeful = (
             max(self._referee.forecast(pairs, errors=1)) * self._pair_steps(best) <= _MARGIN * self._left
         )
+        if not (is_hopeful or latest.screening):  # an old snapshot says nothing of the last model
+            self._advice = ""
+            return latest
+        self._advise(pairs)
         return best if is_hopeful else None
 
-    def _advise(self, needs: Any) -> None:
-        self._advice = advice.more_episodes(self._referee, needs, "Longer training may bring one.")
+    def _advise(self, screening: Sequence[Pair] | None = None) -> None:
+        self._advice = advice.more_episodes(self._referee, screening, "Longer training may bring one.")
 
     def _rank(self, kept: Snapshot | None = None) -> None:
         """Best first: those that seem to meet the limits, by return on the seeds that all have played."""
@@ -324,7 +331,7 @@ class CertifiedEvalCallback(EvalCallback):
                     and not referee.is_certified
                     and referee.is_futile(most * (1.5 if is_last else 0.5))
                 ):
-                    self._advise(referee.remaining)
+                    self._advise()
                     referee.gate.abandon("it looked futile")
             if referee.trial and self._script and self._has_changed(self._script):
                 referee.gate.abandon("the env changed")
@@ -333,7 +340,7 @@ class CertifiedEvalCallback(EvalCallback):
                 self._release(candidate)
         finally:
             if referee.trial:
-                self._advise(referee.remaining)
+                self._advise()
                 referee.gate.abandon("the steps ran out, or an episode failed")
             self._finalists = [each for each in self._finalists if each is not candidate]
             if not candidate.screening and len(played) >= self.n_eval_episodes:
@@ -383,12 +390,12 @@ class CertifiedEvalCallback(EvalCallback):
         self._write(candidate, "best_model")
         self._snapshots[1:] = [candidate]
         self._referee.release(timesteps=candidate.timesteps)
-        low, high = self.history[-1].interval
+        low, _ = self.history[-1].interval
         self.logger.record("eval/certified_gain", low)
         self.logger.record("eval/releases", len(self.history))
         self.logger.dump(self.num_timesteps)
         if self.verbose >= 1:
-            print(f"New best model, from timestep {candidate.timesteps}: it gains {low:.4g} to {high:.4g}")
+            print(f"New best model, from timestep {candidate.timesteps}: a gain of at least {low:.4g}")
 
     def _write(self, snapshot: Snapshot, stem: str) -> None:
         if self.best_model_save_path is not None:

@@ -52,7 +52,7 @@ class Comparison(Desk):
             note = f"The trial was abandoned: {self._ledger.of('abandoned')[-1].details['reason']}."
         elif self._outcome == "undecided" and self._referee.trial:
             remedy = "A tolerance would let it show that the new policy is not much worse."
-            note = advice.more_episodes(self._referee, self._referee.remaining, remedy)
+            note = advice.more_episodes(self._referee, None, remedy)
         pairs = len(trial.pairs) if trial else 0
         gain = float(trial.gains.mean()) if trial and pairs else math.nan
         interval = trial.interval() if trial else (-math.inf, math.inf)
@@ -169,6 +169,8 @@ def compare(
         assume_independent=assume_independent,
     )
     deterministic = checks.flag("deterministic", deterministic)
+    if any(isinstance(each, type) for each in (old, new)):
+        raise ValueError("compare takes policies, not their classes. Pass an instance, as in PID(**gains).")
     actors = {"old": Actor.of(old, deterministic, env), "new": Actor.of(new, deterministic, env)}
     desk = Comparison.__new__(Comparison)
     desk._begin(terms, seed)

@@ -65,8 +65,9 @@ class Limit:
             )
         if self.worst is None and cost not in (0, 1):
             raise ValueError(
-                f"The cost {self.name!r} was {cost:g}, which is neither true nor false. Give its Limit "
-                "worst=..., the most that one episode's cost should count for."
+                f"The cost {self.name!r} was {cost:g}, which is neither true nor false. To limit how "
+                "often it passes a threshold, give a function such as lambda info: info[key] > 2. To limit "
+                "its sum over an episode, give worst=..., the most that one episode should count for."
             )
         return cost
 

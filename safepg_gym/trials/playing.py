@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from os import PathLike
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -41,8 +42,9 @@ class Actor(NamedTuple):
             is_raw = normalizer and not getattr(env, "normalizer", None)
             return actor.scaled(normalizer.normalize_obs) if normalizer and is_raw else actor
         if not callable(policy):
+            hint = " Open a model file first, as with PPO.load." * isinstance(policy, str | PathLike)
             raise ValueError(
-                f"A policy must be a function of an observation, or have predict, got {policy!r}."
+                f"A policy must be a function of an observation, or have predict, got {policy!r}.{hint}"
             )
         return cls(Template(policy).fresh)
 

@@ -177,16 +177,14 @@ class SafeTuner(Desk):
     def outlook(self) -> str:
         """What has been certified, and what the next release is expected to take."""
         referee, releases = self._referee, len(self._ledger.of("accepted"))
-        done = f"Releases: {releases}. For another:" if releases else "Nothing is certified yet."
+        done = f"Releases so far: {releases}." if releases else "Nothing is certified yet."
         pairs = self._generations.recent
-        if referee.trial and len(referee.trial.pairs) >= len(pairs):
-            needs = referee.remaining
-        elif pairs:
-            needs = partial(referee.forecast, pairs)
-        else:
+        is_in_trial = referee.trial and len(referee.trial.pairs) >= len(pairs)
+        if not (is_in_trial or pairs):
             rounds = self._generations.width * (4 - len(self._generations.screening))
             return f"{done} A forecast needs about {rounds:,} more episodes of search."
-        return f"{done} {advice.more_episodes(referee, needs, 'A longer search or another scale may help.')}"
+        remedy = "A longer search or another scale may help."
+        return f"{done} {advice.more_episodes(referee, None if is_in_trial else pairs, remedy)}"
 
     def save(self, path: str | Path) -> None:
         """Write a JSON file that holds the whole run, outstanding tickets included."""
@@ -420,8 +418,9 @@ def _made(make_controller: Callable[..., Any], parameters: dict[str, Any]) -> An
         return make_controller(**{name: copy(value) for name, value in parameters.items()})
     except Exception as error:
         raise ValueError(
-            f"make_controller raised {error!r} for {parameters}. It must take every parameter by name; if "
-            "some values are not allowed, pass bounds."
+            f"make_controller raised {error!r} for {parameters}. It must take every parameter by name, "
+            "and return a controller: pass your class, such as PID, and not an instance of it. If some "
+            "values are not allowed, pass bounds."
         ) from error
 
 

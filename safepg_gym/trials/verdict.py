@@ -37,7 +37,13 @@ class Verdict:
         elif self.outcome == "worse":
             lines = [f"Worse: {subject} is {f'over {margin} ' * bool(terms.tolerance)}below the old one's."]
         else:
-            lines = [f"Undecided: neither policy is certified to be the better. {self.note}".strip()]
+            is_held_up = terms.limits and low > -terms.tolerance
+            what = (
+                "the return is certified, but not every limit"
+                if is_held_up
+                else "neither policy is certified to be the better"
+            )
+            lines = [f"Undecided: {what}. {self.note}".strip()]
         lines.append(
             f"Gain: {low:.4g} to {high:.4g} with {100 * (1 - terms.delta):g}% confidence; the mean of "
             f"{self.pairs:,} pairs was {self.gain:.4g}. {self.episodes:,} episodes were run in all."

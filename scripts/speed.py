@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from functools import partial
 
 import gymnasium as gym
@@ -42,6 +43,7 @@ PEERS = {
 
 def learning_rate(make_env, steps: float, options: dict) -> tuple[float, float]:
     """Steps a second, and peak megabytes."""
+    warnings.filterwarnings("ignore", ".*too few for an update")
     options = {"policy": "LinearPolicy", "seed": 0} | options
     SafeAdaptivePG(env=make_env(), **options).learn(min(steps // 4, 10**5))  # loads the kernels
     model = SafeAdaptivePG(env=make_env(), **options)
@@ -125,6 +127,8 @@ def stepped() -> None:
 
 def evaluation_rates(env_id: str, envs: int, width: int) -> tuple[float, float, float]:
     """The steps a second of both callbacks, over the time that each holds up one run; and peak MB."""
+
+    warnings.filterwarnings("ignore", "Nothing was certified")
 
     def timed(method):
         def call():

@@ -78,6 +78,8 @@ def main() -> None:
     print(f"  learn: {ours / 1e6:.0f}")
     print(f"  JAX: {theirs / 1e6:.0f}, with (generator, batch, unroll) = {best}")
     print(f"  learn / JAX: {np.median(ratios):.2f}, from {ratios.min():.2f} to {ratios.max():.2f}")
+    fastest = max(rate for _, rate in rounds)
+    print(f"  learn / JAX's best round ({fastest / 1e6:.0f}): {ours / fastest:.2f}")
     rng, block = np.random.Generator(np.random.SFC64(0)), np.empty(2**17)
     for name, limit in {
         "its own noise, on one core": normals_per_second(1),

@@ -25,17 +25,18 @@ class Task(NamedTuple):
     target: float | None
     seeds: int
     peer_steps: int | None = None  # if they need fewer than ours
+    episodes: int = 10  # that score a checkpoint
 
 
 TASKS = {
-    "Pendulum-v1": Task(-200, 5),
-    "Reacher-v5": Task(-5, 5),
-    "InvertedDoublePendulum-v5": Task(9_000, 5),
+    "Pendulum-v1": Task(-200, 5, episodes=30),
+    "Reacher-v5": Task(-5, 5, episodes=30),
+    "InvertedDoublePendulum-v5": Task(9_000, 5, episodes=50),  # ten can miss its rare falls
     "HalfCheetah-v5": Task(3_100, 5),
     "Acrobot-v1": Task(-100, 3, 100_000),
     "LunarLander-v3": Task(200, 3, 500_000),
     "Hopper-v5": Task(1_500, 3, 500_000),
-    "Pusher-v5": Task(None, 3, 300_000),
+    "Pusher-v5": Task(None, 3, 300_000, 30),
     "Swimmer-v5": Task(None, 3, 300_000),
 }
 CHECKPOINTS = 15  # at which a run is scored, evenly spaced in steps
@@ -44,8 +45,7 @@ JUDGED = {OURS: 1_000, "PPO": 10, "TRPO": 0}  # the most updates of a run, evenl
 
 def scores(model: Any, env_id: str, snapshots: list[Snapshot], steps: int) -> list[tuple]:
     """For the policy in use at each checkpoint: its steps, CPU seconds, and returns from fixed starts."""
-    env, rows = make_vec_env(env_id, 10), []
-    episodes = 30 if gym.spec(env_id).max_episode_steps <= 200 else 10
+    env, episodes, rows = make_vec_env(env_id, 10), TASKS[env_id].episodes, []
     reached = np.searchsorted(
         [each.steps for each in snapshots], np.linspace(0, steps, CHECKPOINTS + 1), "right"
     )

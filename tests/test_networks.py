@@ -1,5 +1,7 @@
 """Trained hidden layers, and the defaults that come with them."""
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -71,6 +73,17 @@ def test_all_layers_move_and_every_update_gains(monkeypatch):
     returns += [true_return(loaded, record) for record in model.history]
     assert np.diff(returns).min() > 0
     assert returns[-1] > returns[0] / 4
+
+
+def test_pytorch_plans_on_one_thread_and_gets_its_threads_back(monkeypatch, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    seen, solve = set(), network._solve
+    monkeypatch.setattr(network, "_solve", lambda *given: seen.add(torch.get_num_threads()) or solve(*given))
+    model = bump_model()
+    model.return_range = "observed"
+    model.learn(total_episodes=1_000)
+    assert (seen, torch.get_num_threads()) == ({1}, 3)
 
 
 def test_the_benchmarks_judge_replays_the_hidden_layers_too():

@@ -1,6 +1,7 @@
 """The natural gradient in all of a network's layers, by conjugate gradients, in PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -51,6 +52,18 @@ class _Linearised:
         return result
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """These products are so small that threads mostly wait for each other, above all on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def steepest(
     network: Network, current: Parameters, scored: Scored, lambda_index: int, learn_std: bool, tuning: Tuning
 ) -> Direction:

@@ -11,7 +11,7 @@ from gymnasium.wrappers import TimeLimit, TransformObservation
 from judge import Copies, Judge
 from toy_envs import reloaded
 
-from safepg_gym import SafeAdaptivePG
+from safepg_gym import SafeAdaptivePG, blas
 from safepg_gym.core.network import Network
 from safepg_gym.propose import network
 from safepg_gym.propose.critic import Adam
@@ -213,3 +213,16 @@ def test_a_hidden_weight_that_is_set_by_hand_becomes_the_baseline():
     assert model.guarantee.updates
     model.policy.hidden[0][0, 0] += 0.1
     assert (model.guarantee.baseline, model.guarantee.updates) == ("the weights that were set by hand", 0)
+
+
+@pytest.mark.parametrize("envs", [1, 256])
+def test_only_a_large_product_limits_blas(envs, monkeypatch):
+    calls, one_thread = [], blas.one_thread
+    monkeypatch.setattr(blas, "one_thread", lambda: calls.append(1) or one_thread())
+    model = SafeAdaptivePG("MlpPolicy", "Pendulum-v1", seed=0)
+    observations = np.random.default_rng(0).uniform(-1, 1, (envs, 3))
+    model.policy.view().theta[...] = 0.01
+    calls.clear()
+    actions = model.predict(observations, deterministic=True)[0]
+    assert len(calls) == (envs > 1)
+    assert actions[-1] == pytest.approx(model.predict(observations[-1], deterministic=True)[0])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from safepg_gym import blas
 from safepg_gym.facts.spaces import flat_bounds, flatten
 
 
@@ -80,7 +81,7 @@ class FeatureMap:
             inputs[...] = self.normalizer(inputs)
         if self.layers:
             for weights, offsets in self.layers:
-                inputs = self.activation(weights.dot(inputs) + offsets)
+                inputs = self.activation(blas.product(weights, inputs) + offsets)
             out[self.n_inputs : self.n_inputs + len(inputs)] = inputs
 
 

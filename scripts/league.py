@@ -34,10 +34,10 @@ TASKS = {
     "InvertedDoublePendulum-v5": Task(9_000, 5, episodes=50),  # ten can miss its rare falls
     "HalfCheetah-v5": Task(3_100, 5),
     "Acrobot-v1": Task(-100, 3, 100_000),
-    "LunarLander-v3": Task(200, 3, 500_000),
-    "Hopper-v5": Task(1_500, 3, 500_000),
-    "Pusher-v5": Task(None, 3, 300_000, 30),
-    "Swimmer-v5": Task(None, 3, 300_000),
+    "LunarLander-v3": Task(200, 3, 400_000),
+    "Hopper-v5": Task(1_500, 3, 300_000),
+    "Pusher-v5": Task(None, 3, 200_000, 30),
+    "Swimmer-v5": Task(None, 3, 200_000),
 }
 CHECKPOINTS = 15  # at which a run is scored, evenly spaced in steps
 JUDGED = {OURS: 1_000, "PPO": 10, "TRPO": 0}  # the most updates of a run, evenly spaced

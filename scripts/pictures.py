@@ -1,4 +1,4 @@
-"""Draw the pictures of docs/concepts.md, and those that the manual's own examples save."""
+"""Draw the pictures of the concepts and of speed, and those that the manual's own examples save."""
 
 import re
 import shutil
@@ -6,6 +6,7 @@ from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from safepg_gym import SafeAdaptivePG
@@ -54,6 +55,21 @@ def draw_evidence(axes) -> None:
     axes.legend(loc="upper center", frameon=False)
 
 
+def draw_speed(axes) -> None:
+    """From the table beside it, so that the two agree."""
+    table = re.search(r"^\| Env \| Bare.*?\n\n", (DOCS / "benchmarks.md").read_text("utf-8"), re.M | re.S)[0]
+    heads, _, *rows = (
+        [cell.strip(" `") for cell in line.split("|")[1:]] for line in table.strip().splitlines()
+    )
+    for column, colour in ((2, GREEN), (3, BLUE), (4, GREY)):
+        places, shares = np.arange(len(rows)) + 0.27 * (column - 3), [float(row[column] or 0) for row in rows]
+        axes.barh(places, shares, 0.27, color=colour, label=heads[column])
+    axes.set_yticks(range(len(rows)), [row[0] for row in rows])
+    axes.set(xlabel="Share of bare stepping", xlim=(0, 1), ylim=(len(rows) - 0.4, -0.6))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.figure.legend(loc="outside lower center", ncols=3, frameon=False)
+
+
 def run_examples(page: str, picture: str) -> None:
     blocks = re.findall(r"^```python\n(.*?)^```", (DOCS / page).read_text("utf-8"), re.M | re.S)
     with TemporaryDirectory() as folder, chdir(folder):
@@ -67,5 +83,8 @@ if __name__ == "__main__":
     draw_flow(flow)
     draw_evidence(evidence)
     figure.savefig(DOCS / "images" / "concepts.png", dpi=110)
+    figure = Figure((9, 5), layout="constrained")
+    draw_speed(figure.subplots())
+    figure.savefig(DOCS / "images" / "speed.png", dpi=110)
     run_examples("controller.md", "tuning.png")
     run_examples("trials.md", "verdict.png")

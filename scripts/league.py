@@ -24,7 +24,7 @@ from training import ALGORITHMS, PRESETS, Snapshot, build, train
 class Task(NamedTuple):
     target: float | None
     seeds: int
-    peer_steps: int | None = None  # if they need fewer than ours
+    peer_steps: int | None = None  # if fewer than ours, to save time
     episodes: int = 10  # that score a checkpoint
 
 
